@@ -1,0 +1,70 @@
+"""The host's processor, on which a "device" is one worker process."""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from hardware.platform import Segments, Variables
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Cpu:
+    name = "cpu"
+    is_accelerator = False
+    collective_backend = "gloo"
+    compute_dtype = "float32"
+    visibility_variable: str | None = None
+    ray_resource = "cpu_worker"
+    slurm_gres: str | None = None
+    default_cpus_per_device = 2
+    default_megabytes_per_device = 4 * 1024
+    cache_variables: Sequence[str] = ()
+    sleep_level = 0
+
+    def ray_start_flags(self, devices: int) -> list[str]:
+        return ["--num-gpus=0", f"--resources={json.dumps({self.ray_resource: devices})}"]
+
+    def job_variables(self, interface: str | None) -> Variables:
+        # Otherwise torch opens a GPU that happens to be in the machine, and that the job did not ask for.
+        return {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": None}
+
+    def sampler_variables(self, devices: Sequence[int], environ: Mapping[str, str]) -> Variables:
+        # vLLM would pin every replica of every job to the same cores.
+        return {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
+    def count_without_torch(self) -> int:
+        return len(os.sched_getaffinity(0))
+
+    def device_count(self) -> int:
+        return 1
+
+    def claim(self, index: int) -> torch.device:
+        import torch
+
+        return torch.device("cpu")
+
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float
+    ) -> torch.Tensor:
+        # One call a sequence is linear in the pack; a block-diagonal mask would be quadratic.
+        import torch
+        from torch.nn.functional import scaled_dot_product_attention
+
+        parts = (tensor.transpose(0, 1)[None].split(segments.lengths, 2) for tensor in (query, key, value))
+        outputs = [
+            scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+            for q, k, v in zip(*parts, strict=True)
+        ]
+        return torch.cat([output[0].transpose(0, 1) for output in outputs])
+
+    def release_memory(self) -> None:
+        """The host has no cache to empty."""
+
+    def take_peak_bytes(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -1,0 +1,106 @@
+"""NVIDIA GPUs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hardware.platform import Segments, Variables
+
+if TYPE_CHECKING:
+    import torch
+
+MASK = "CUDA_VISIBLE_DEVICES"
+
+
+class Cuda:
+    name = "cuda"
+    is_accelerator = True
+    collective_backend = "cpu:gloo,cuda:nccl"
+    compute_dtype = "bfloat16"
+    visibility_variable: str | None = MASK
+    ray_resource = "GPU"
+    slurm_gres: str | None = "gpu"
+    default_cpus_per_device = 8
+    default_megabytes_per_device = 60 * 1024
+    cache_variables: Sequence[str] = ("CUDA_CACHE_PATH", "FLASHINFER_WORKSPACE_BASE")
+    sleep_level = 2
+
+    def ray_start_flags(self, devices: int) -> list[str]:
+        return [f"--num-gpus={devices}"]
+
+    def job_variables(self, interface: str | None) -> Variables:
+        variables: Variables = {
+            # Slurm sets every vendor's mask for a gpu gres, and Ray and vLLM reject the conflict.
+            "ROCR_VISIBLE_DEVICES": None,
+            "HIP_VISIBLE_DEVICES": None,
+            # Workers choose among the job's devices themselves.
+            f"RAY_EXPERIMENTAL_NOSET_{MASK}": "1",
+        }
+        if interface:
+            variables["NCCL_SOCKET_IFNAME"] = f"={interface}"
+        return variables
+
+    def sampler_variables(self, devices: Sequence[int], environ: Mapping[str, str]) -> Variables:
+        # A mask may hold UUIDs, so its entries stay text.
+        mask = environ.get(MASK)
+        ids = [mask.split(",")[index] if mask else str(index) for index in devices]
+        return {
+            MASK: ",".join(ids),
+            # Expandable segments break the memory pool that sleeping relies on.
+            "PYTORCH_CUDA_ALLOC_CONF": None,
+            "PYTORCH_ALLOC_CONF": None,
+        }
+
+    def count_without_torch(self) -> int:
+        present = len(list(Path("/dev").glob("nvidia[0-9]*")))
+        mask = os.environ.get(MASK)
+        return present if mask is None else min(present, len([id_ for id_ in mask.split(",") if id_]))
+
+    def device_count(self) -> int:
+        import torch
+
+        return torch.cuda.device_count()
+
+    def claim(self, index: int) -> torch.device:
+        import torch
+
+        torch.cuda.set_device(index)
+        return torch.device("cuda", index)
+
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float
+    ) -> torch.Tensor:
+        import torch
+        from torch.nn.attention.varlen import varlen_attn
+
+        bounds, longest = segments.bounds, max(segments.lengths)
+        output = varlen_attn(
+            query.to(value.dtype),
+            key.to(value.dtype),
+            value,
+            bounds,
+            bounds,
+            longest,
+            longest,
+            scale=scale,
+            window_size=(-1, 0),
+            enable_gqa=True,
+        )
+        assert isinstance(output, torch.Tensor)
+        return output
+
+    def release_memory(self) -> None:
+        import torch
+
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+    def take_peak_bytes(self) -> int:
+        import torch
+
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return peak

@@ -1,0 +1,68 @@
+"""What the runner and the trainer need to know about a kind of device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+# Environment variables to set; None removes one.
+Variables = dict[str, "str | None"]
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Where the sequences of a packed row lie."""
+
+    lengths: Sequence[int]
+    bounds: torch.Tensor
+    """The cumulative lengths from 0, as int32 on the device."""
+
+
+class Platform(Protocol):
+    name: str
+    """The value of `resources.accelerator`, which is also torch's device type."""
+    is_accelerator: bool
+    collective_backend: str
+    compute_dtype: str
+    visibility_variable: str | None
+    ray_resource: str
+    slurm_gres: str | None
+    default_cpus_per_device: int
+    default_megabytes_per_device: int
+    cache_variables: Sequence[str]
+    """Variables that place the vendor's compile caches, which must be private to a job and a node."""
+    sleep_level: int
+    """vLLM's sleep level on shared devices; 0 where sleeping frees nothing."""
+
+    def ray_start_flags(self, devices: int) -> list[str]:
+        """Tells `ray start` that the node has this many devices, so that it never counts for itself."""
+
+    def job_variables(self, interface: str | None) -> Variables:
+        """For every process of a job. `interface` is the network interface that the site chose."""
+
+    def sampler_variables(self, devices: Sequence[int], environ: Mapping[str, str]) -> Variables:
+        """For a vLLM replica that owns these of the job's devices on its node."""
+
+    def count_without_torch(self) -> int:
+        """The devices that a job started on this machine could use."""
+
+    def device_count(self) -> int:
+        """The devices that torch sees."""
+
+    def claim(self, index: int) -> torch.device:
+        """Makes a device the calling thread's own."""
+
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float
+    ) -> torch.Tensor:
+        """Causal attention within each segment. All tensors are [tokens, heads, head size]."""
+
+    def release_memory(self) -> None:
+        """Hands cached device memory back, so that another process can have it."""
+
+    def take_peak_bytes(self) -> int:
+        """The most memory in use; on an accelerator, since the last call."""

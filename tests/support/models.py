@@ -1,0 +1,60 @@
+"""Tiny random models with a character-level tokenizer, so that no test needs a download."""
+
+import string
+from pathlib import Path
+
+SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+ALPHABET = string.digits + string.ascii_lowercase + " \n+=?.,"
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role[0] }}{{ message.content }}<|im_end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>a{% endif %}"
+)
+END_OF_TEXT, END_OF_TURN = 0, 2
+
+
+def save_tokenizer(folder, chat_template=CHAT_TEMPLATE):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    # Byte-level, as Qwen's is: transformers rebuilds a Qwen2 model's tokenizer that way whatever the files say.
+    spelled = ALPHABET.replace(" ", "Ġ").replace("\n", "Ċ")
+    vocabulary = {token: index for index, token in enumerate([*SPECIAL, *spelled])}
+    backend = Tokenizer(models.BPE(vocabulary, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        eos_token="<|im_end|>",
+        pad_token="<|endoftext|>",
+        chat_template=chat_template,
+    )
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def save_tiny_model(folder, model_type="qwen3", seed=0, **changes):
+    """Its tokenizer ends a turn with one token and its config with another, as Qwen's base models do."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    tokenizer = save_tokenizer(folder)
+    settings = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "max_position_embeddings": 2048,
+        "tie_word_embeddings": True,
+        "initializer_range": 0.05,
+        "bos_token_id": None,
+        "eos_token_id": END_OF_TEXT,
+        "pad_token_id": END_OF_TEXT,
+    }
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(model_type, **settings | changes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return Path(folder)

@@ -1,0 +1,1 @@
+"""The trainer. Only `trainer.api` is public."""

@@ -1,0 +1,1 @@
+"""Advantages, losses and corrections, as pure functions on flat tokens."""

@@ -1,0 +1,1 @@
+"""The implementations that stand on FSDP, vLLM and Ray."""

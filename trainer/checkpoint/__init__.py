@@ -1,0 +1,1 @@
+"""Saving a run and finding it again."""

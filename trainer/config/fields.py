@@ -1,0 +1,139 @@
+"""The kinds of value that settings files share: paths, references and free-form options."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+
+from trainer.config.yaml_text import Scalar
+
+HUB_DATA = "hf://"
+GENERATED_DATA = "generated://"
+
+_VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_HUB_FILE = re.compile(r"hf://datasets/(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>[^/]+))?/(?P<file>.+)")
+_INTEGER = re.compile(r"[-+]?(0|[1-9]\d{0,17})")
+_DECIMAL = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d+)?")
+
+T = TypeVar("T")
+
+
+class Section(BaseModel):
+    """A group of settings: unchangeable, and with no room for unknown keys."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, value: Any) -> Any:
+        """Except for a key that can be switched off, null takes back what an earlier layer gave."""
+        if not isinstance(value, dict):
+            return {} if value is None else value
+        never_null = {
+            name for name, field in cls.model_fields.items() if type(None) not in get_args(field.annotation)
+        }
+        return {key: item for key, item in value.items() if item is not None or key not in never_null}
+
+
+def expand_variables(text: str) -> str:
+    def value_of(match: re.Match[str]) -> str:
+        name = match[1] or match[2]
+        if not os.environ.get(name):
+            raise ValueError(f"${name} is not set; export it, or write its value here")
+        return os.environ[name]
+
+    return _VARIABLE.sub(value_of, text)
+
+
+def resolve_path(value: Any) -> Path:
+    """An absolute path. A relative one starts from its file, or from the current folder."""
+    if not isinstance(value, str | Path) or not str(value) or "\0" in str(value):
+        raise ValueError("expected a path")
+    folder = value.folder if isinstance(value, Scalar) else Path.cwd()
+    path = Path(str(value))
+    # A path that was resolved before may hold a real `$`.
+    if not (path.is_absolute() and os.path.lexists(path)):
+        path = Path(os.path.expanduser(expand_variables(str(value))))  # noqa: PTH111 (raises for an unknown user)
+    path = folder / path
+    # Only `..` needs links followed. Others stay, since a site's /scratch may lead elsewhere on each node.
+    plain = Path(os.path.normpath(path))
+    return plain if os.path.realpath(plain) == os.path.realpath(path) else path.resolve()
+
+
+def split_hub_file(address: str) -> tuple[str, str | None, str]:
+    """The repository, revision and file of an `hf://` address."""
+    match = _HUB_FILE.fullmatch(address)
+    if not match:
+        raise ValueError("expected hf://datasets/OWNER/NAME[@REVISION]/FILE")
+    return match["repo"], match["revision"], match["file"]
+
+
+def _model_reference(value: Any) -> str:
+    path = resolve_path(value)
+    return str(value) if _HUB_NAME.fullmatch(str(value)) and not path.is_dir() else str(path)
+
+
+def _data_reference(value: Any) -> str:
+    if isinstance(value, str) and "://" in value:
+        if value.startswith(HUB_DATA):
+            split_hub_file(value)
+        elif not value.startswith(GENERATED_DATA):
+            raise ValueError(f"expected a file, or an address that starts with {HUB_DATA}")
+        return str(value)
+    return str(resolve_path(value))
+
+
+def _function_reference(value: Any) -> Any:
+    if not isinstance(value, str) or value.isidentifier():
+        return value
+    file, _, name = value.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise ValueError("expected a built-in's name, or FILE.py:FUNCTION")
+    return f"{resolve_path(value.part(file) if isinstance(value, Scalar) else file)}:{name}"
+
+
+def _one_or_many(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _without_nulls(value: Any) -> Any:
+    """Null removes an entry that an earlier layer gave."""
+    return (
+        {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+    )
+
+
+def _typed(value: Any) -> Any:
+    """Gives types to values that no schema describes. Only what JSON reads as a number or a truth is one."""
+    if isinstance(value, dict):
+        return {str(key): _typed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    if not isinstance(value, Scalar):
+        return value
+    if not value.quoted:
+        if value.lower() in ("true", "false"):
+            return value.lower() == "true"
+        if _INTEGER.fullmatch(value):
+            return int(value)
+        if _DECIMAL.fullmatch(value):
+            return float(value)
+    return str(value)
+
+
+LocalPath = Annotated[Path, BeforeValidator(resolve_path)]
+ModelReference = Annotated[str, BeforeValidator(_model_reference)]
+DataReference = Annotated[str, BeforeValidator(_data_reference)]
+FunctionReference = Annotated[str, BeforeValidator(_function_reference)]
+Many = Annotated[list[T], BeforeValidator(_one_or_many)]
+Named = Annotated[dict[str, T], BeforeValidator(_without_nulls)]
+Options = Annotated[dict[str, Any], BeforeValidator(_typed)]

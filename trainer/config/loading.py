@@ -1,0 +1,51 @@
+"""From a config file, the files that it extends and overrides to a checked `Config`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from trainer.config.fields import resolve_path
+from trainer.config.layers import Override, assign, locate, merge, parse_override, validate
+from trainer.config.rules import config_faults
+from trainer.config.schema import Config
+from trainer.config.yaml_text import Scalar, Tree, read_yaml
+from trainer.errors import BadInput
+
+MAX_EXTENDS_DEPTH = 16
+
+
+def load_config(file: Path, arguments: Sequence[str] = ()) -> Config:
+    """`arguments` are KEY=VALUE, as on the command line."""
+    return resolve_config(file, [parse_override(argument, Config) for argument in arguments])
+
+
+def resolve_config(
+    file: Path, overrides: Sequence[Override], others: Sequence[type[BaseModel]] = ()
+) -> Config:
+    tree = _read_with_bases([file])
+    for key, value in overrides:
+        tree = assign(tree, key, value, Config)
+    config = validate(tree, Config, file, others)
+    if faults := [f"{locate(tree, key, file)}: {message}" for key, message in config_faults(config)]:
+        raise BadInput(*faults)
+    return config
+
+
+def _read_with_bases(chain: list[Path]) -> Tree:
+    tree = read_yaml(chain[-1])
+    base = tree.pop("extends", None)
+    if base is None:
+        return tree
+    where = f"{base.origin if isinstance(base, Scalar) else chain[-1]}: extends"
+    try:
+        file = resolve_path(base)
+    except ValueError as error:
+        raise BadInput(f"{where}: {error}") from None
+    if not file.is_file():
+        raise BadInput(f"{where}: no such file: {file}")
+    if any(file.samefile(earlier) for earlier in chain):
+        raise BadInput(f"{where}: a loop: {' -> '.join(map(str, [*chain, file]))}")
+    if len(chain) > MAX_EXTENDS_DEPTH:
+        raise BadInput(f"{where}: more than {MAX_EXTENDS_DEPTH} files deep")
+    return merge(_read_with_bases([*chain, file]), tree)

@@ -1,0 +1,165 @@
+"""Faults that lie between the keys of a config, each of which is valid alone."""
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from trainer.config.layers import suggest
+from trainer.config.schema import Config
+from trainer.user_code import names_a_file
+
+Fault = tuple[str, str]
+"""A dotted key, and what is wrong with it."""
+
+GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_plus_plus_baseline")
+ADVANTAGES = (*GROUP_ADVANTAGES, "reinforce_plus_plus", "remax")
+LOSSES = ("ppo_clip", "gspo", "cispo", "clip_cov", "kl_cov")
+REWARDS = ("math",)
+
+OWNED_VLLM_KEYS = {
+    "model": "set model.path",
+    "tokenizer": "set model.path",
+    "revision": "set model.revision",
+    "trust_remote_code": "set model.trust_remote_code",
+    "tensor_parallel_size": "set rollout.tensor_parallel",
+    "data_parallel_size": "replicas follow from rollout.devices",
+    "pipeline_parallel_size": "set rollout.tensor_parallel",
+    "max_model_len": "it follows from data.max_prompt_tokens and rollout.max_response_tokens",
+    "max_num_seqs": "set rollout.max_concurrent_responses",
+    "seed": "set seed",
+    "enable_sleep_mode": "it follows from rollout.devices",
+    "dtype": "samplers compute in the learner's precision",
+    "quantization": "samplers compute in the learner's precision",
+    "hf_overrides": "the learner would not see them",
+    "generation_config": "the model's own sampling defaults would bias training",
+    "override_generation_config": "set rollout.temperature",
+    "logprobs_mode": "the learner needs log-probs at the sampling temperature",
+    "load_format": "weights come from the learner",
+    "worker_extension_cls": "weights come through Baton's",
+    "distributed_executor_backend": "Baton places the replicas",
+    "skip_tokenizer_init": "samplers see only tokens",
+}
+
+
+def config_faults(config: Config) -> Iterator[Fault]:
+    yield from _size_faults(config)
+    yield from _name_faults(config)
+    yield from _validation_faults(config)
+    for key, has_effect, need in _conditions(config):
+        if not has_effect and _is_changed(config, key):
+            yield key, f"does nothing without {need}; remove it, or set it to null"
+
+
+def _size_faults(config: Config) -> Iterator[Fault]:
+    trainer, rollout, algorithm = config.trainer, config.rollout, config.algorithm
+    if trainer.steps is None and trainer.data_epochs is None:
+        yield "trainer.steps", "missing; give it or trainer.data_epochs"
+    if trainer.steps is not None and trainer.data_epochs is not None:
+        yield "trainer.data_epochs", "conflicts with trainer.steps; set one of them to null"
+    if trainer.prompts_per_step % (trainer.prompts_per_update or 1):
+        yield (
+            "trainer.prompts_per_update",
+            f"must divide trainer.prompts_per_step, {trainer.prompts_per_step}",
+        )
+    longest = config.data.max_prompt_tokens + rollout.max_response_tokens
+    if trainer.max_tokens_per_device < longest:
+        yield (
+            "trainer.max_tokens_per_device",
+            f"{trainer.max_tokens_per_device} can't hold the longest sequence; raise it to {longest}, "
+            "or lower data.max_prompt_tokens or rollout.max_response_tokens",
+        )
+    if rollout.samples_per_prompt == 1 and (
+        algorithm.advantage in GROUP_ADVANTAGES or algorithm.dynamic_sampling
+    ):
+        user = "dynamic sampling" if algorithm.dynamic_sampling else algorithm.advantage
+        yield (
+            "rollout.samples_per_prompt",
+            f"{user} compares the responses to a prompt, so it needs at least 2",
+        )
+    if config.reward.overlong_buffer_tokens > rollout.max_response_tokens:
+        yield (
+            "reward.overlong_buffer_tokens",
+            f"exceeds rollout.max_response_tokens, {rollout.max_response_tokens}",
+        )
+    if algorithm.cov_bounds[0] >= algorithm.cov_bounds[1]:
+        yield "algorithm.cov_bounds", "the lower bound comes first"
+
+
+def _name_faults(config: Config) -> Iterator[Fault]:
+    named = [
+        ("algorithm.advantage", config.algorithm.advantage, ADVANTAGES),
+        ("algorithm.loss", config.algorithm.loss, LOSSES),
+        ("reward.function", config.reward.function, REWARDS),
+        *((f"reward.by_source.{key}", own.function, REWARDS) for key, own in config.reward.by_source.items()),
+    ]
+    for key, name, built_in in named:
+        if (key, name) == ("algorithm.advantage", "gae"):
+            yield key, "gae needs a critic, which Baton does not train; try reinforce_plus_plus"
+        elif not names_a_file(name) and name not in built_in:
+            yield key, f"{name!r} is neither built in nor FILE.py:FUNCTION; {suggest(name, built_in)}"
+    for key in config.rollout.vllm:
+        if reason := OWNED_VLLM_KEYS.get(key.replace("-", "_")):
+            yield f"rollout.vllm.{key}", f"Baton sets this itself: {reason}"
+    template = config.data.prompt_template
+    if template is not None and "{prompt}" not in template:
+        yield "data.prompt_template", "must hold {prompt}, which stands for the row's text"
+
+
+def _validation_faults(config: Config) -> Iterator[Fault]:
+    for name, held_out in config.validation.sets.items():
+        key = f"validation.sets.{name}"
+        if not re.fullmatch(r"[\w-][\w.-]*", name):
+            yield key, "a set's name may hold only letters, digits, `_`, `-` and `.`"
+        is_greedy = held_out.temperature == 0 or (
+            held_out.temperature is None and held_out.samples_per_prompt == 1
+        )
+        if is_greedy and (held_out.top_p < 1 or held_out.top_k):
+            yield key, "top_p and top_k do nothing in greedy decoding; give a temperature above 0"
+    known = [
+        f"val-core/{name}/{figure}@{held_out.samples_per_prompt}"
+        for name, held_out in config.validation.sets.items()
+        for figure in ("acc/mean", "reward/mean", *(("acc/pass",) if held_out.samples_per_prompt > 1 else ()))
+    ]
+    best = config.checkpoint.keep_best
+    if best is not None and best not in known:
+        yield (
+            "checkpoint.keep_best",
+            f"no such metric; {suggest(best, known) if known else 'add validation.sets'}",
+        )
+
+
+def _conditions(config: Config) -> Iterator[tuple[str, bool, str]]:
+    """Each key that acts only beside another: whether it does, and what it needs."""
+    algorithm, checkpoint = config.algorithm, config.checkpoint
+
+    def for_losses(key: str, *losses: str) -> tuple[str, bool, str]:
+        has_effect = algorithm.loss in losses or names_a_file(algorithm.loss)
+        return f"algorithm.{key}", has_effect, f"algorithm.loss={' or '.join(losses)}"
+
+    for key in ("clip_low", "clip_high"):
+        yield for_losses(key, "ppo_clip", "gspo", "cispo", "clip_cov")
+    yield for_losses("dual_clip", "ppo_clip")
+    yield for_losses("cov_fraction", "clip_cov", "kl_cov")
+    yield for_losses("cov_bounds", "clip_cov")
+    yield for_losses("cov_kl_coefficient", "kl_cov")
+    discounts = algorithm.advantage == "reinforce_plus_plus" or names_a_file(algorithm.advantage)
+    yield "algorithm.gamma", discounts, "algorithm.advantage=reinforce_plus_plus"
+    yield "algorithm.max_filtered_batches", algorithm.dynamic_sampling, "algorithm.dynamic_sampling"
+    for key in ("apply_to", "estimator", "target"):
+        yield f"algorithm.kl.{key}", algorithm.kl.coefficient > 0, "algorithm.kl.coefficient"
+    yield "algorithm.kl.horizon_responses", algorithm.kl.target is not None, "algorithm.kl.target"
+    for key in ("cap", "normalize"):
+        yield f"algorithm.importance.{key}", algorithm.importance.level != "off", "algorithm.importance.level"
+    yield "reward.overlong_penalty", config.reward.overlong_buffer_tokens > 0, "reward.overlong_buffer_tokens"
+    yield "optim.final_lr_fraction", config.optim.schedule != "constant", "optim.schedule=linear or cosine"
+    keeps_more = checkpoint.keep_best is not None or checkpoint.keep_every_steps is not None
+    yield "checkpoint.kept_contents", keeps_more, "checkpoint.keep_best or checkpoint.keep_every_steps"
+
+
+def _is_changed(config: Config, key: str) -> bool:
+    *path, name = key.split(".")
+    section: Any = functools.reduce(getattr, path, config)
+    return bool(
+        getattr(section, name) != type(section).model_fields[name].get_default(call_default_factory=True)
+    )

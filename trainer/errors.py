@@ -1,0 +1,58 @@
+"""The ways in which a run ends early, and the exit codes that tell them apart.
+
+The supervisor imports this on the host, so it needs only the standard library of Python 3.8.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+EXIT_FINISHED = 0
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_STOPPED = 75
+
+
+class BadInput(Exception):
+    """Faults that the user must mend. Each says where it is and what to do; none is retried."""
+
+    def __init__(self, *faults: str) -> None:
+        super().__init__(*faults)
+        self.faults = faults
+
+    def __str__(self) -> str:
+        return "\n".join(self.faults)
+
+
+class RunError(Exception):
+    """A failure at run time whose message says it all, so that no traceback of ours is shown."""
+
+
+class RewardError(RunError):
+    """A reward function raised, or returned no finite number. The message holds its traceback."""
+
+
+class Stopped(Exception):
+    """Work was abandoned because the run was asked to stop."""
+
+
+class Faults:
+    """Gathers the faults of independent checks, so that the user sees them all at once."""
+
+    def __init__(self) -> None:
+        self._found: list[str] = []
+
+    def add(self, *faults: str) -> None:
+        self._found.extend(fault for fault in faults if fault not in self._found)
+
+    @contextlib.contextmanager
+    def gather(self) -> Iterator[None]:
+        try:
+            yield
+        except BadInput as error:
+            self.add(*error.faults)
+
+    def raise_any(self) -> None:
+        if self._found:
+            raise BadInput(*self._found)

@@ -1,0 +1,132 @@
+"""The data that flows from prompts to the learner."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+Flags = NDArray[np.bool_]
+
+Finish = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """One usable row of a data set, after the chat template."""
+
+    row: int
+    """The index in the data as written, from 0, counted on across its files."""
+    token_ids: Ints
+    ground_truth: Any
+    data_source: str
+    extra_info: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Score:
+    """A reward function's verdict on one response."""
+
+    value: float
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """What else the function returned, such as `acc` and `pred`; all of it is valid JSON."""
+    timed_out: bool = False
+    """Grading passed its limit on time or memory."""
+    penalty: float = 0.0
+    """Shaping that is added to the value; never positive."""
+
+    @property
+    def reward(self) -> float:
+        return self.value + self.penalty
+
+    @property
+    def accuracy(self) -> float:
+        return float(self.fields.get("acc", self.value))
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """A prompt and what has followed it so far. The four arrays have one entry a token."""
+
+    token_ids: Ints
+    loss_mask: Flags
+    """True where the policy chose the token."""
+    log_probs: Floats
+    """The sampler's, at its temperature."""
+    versions: Ints
+    """How many steps the weights had been trained when the token was sampled."""
+    prompt_length: int
+    finish: Finish | None = None
+    score: Score | None = None
+
+    @classmethod
+    def start(cls, token_ids: Ints) -> Trajectory:
+        count = len(token_ids)
+        return cls(
+            token_ids, np.zeros(count, bool), np.zeros(count, np.float32), np.zeros(count, np.int32), count
+        )
+
+    def extended(
+        self, token_ids: Sequence[int], log_probs: Sequence[float], version: int, finish: Finish | None
+    ) -> Trajectory:
+        """With newly sampled tokens at its end."""
+        count = len(token_ids)
+        return replace(
+            self,
+            token_ids=np.concatenate([self.token_ids, np.asarray(token_ids, np.int32)]),
+            loss_mask=np.concatenate([self.loss_mask, np.ones(count, bool)]),
+            log_probs=np.concatenate([self.log_probs, np.asarray(log_probs, np.float32)]),
+            versions=np.concatenate([self.versions, np.full(count, version, np.int32)]),
+            finish=finish,
+        )
+
+    @property
+    def response_ids(self) -> Ints:
+        return self.token_ids[self.prompt_length :]
+
+    @property
+    def response_length(self) -> int:
+        return len(self.token_ids) - self.prompt_length
+
+    @property
+    def verdict(self) -> Score:
+        """The score of a trajectory that is known to have one."""
+        assert self.score is not None
+        return self.score
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """All the trajectories of one prompt: the unit of scheduling, filtering and saving."""
+
+    ticket: int
+    """The place in the endless, seeded stream of prompts."""
+    row: int
+    trajectories: tuple[Trajectory, ...]
+    greedy: Trajectory | None = None
+    """A baseline that is scored but never trained on."""
+
+    @property
+    def episodes(self) -> tuple[Trajectory, ...]:
+        return self.trajectories if self.greedy is None else (*self.trajectories, self.greedy)
+
+    def with_episode(self, index: int, trajectory: Trajectory) -> Group:
+        if index == len(self.trajectories):
+            return replace(self, greedy=trajectory)
+        before, after = self.trajectories[:index], self.trajectories[index + 1 :]
+        return replace(self, trajectories=(*before, trajectory, *after))
+
+    @property
+    def is_scored(self) -> bool:
+        return all(episode.score is not None for episode in self.episodes)
+
+    @property
+    def oldest_version(self) -> int | None:
+        """The policy version of its oldest sampled token."""
+        sampled = (episode.versions[episode.loss_mask] for episode in self.episodes)
+        return min((int(versions[0]) for versions in sampled if len(versions)), default=None)

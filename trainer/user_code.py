@@ -1,0 +1,68 @@
+"""Finds the function that a `file.py:name` reference names."""
+
+import hashlib
+import importlib.util
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from trainer.errors import BadInput
+
+CODE_PATH_VARIABLE = "BATON_CODE_PATH"
+"""Folders of user's code, as in PYTHONPATH. They are searched last, so that they shadow no library."""
+
+
+class MissingPackage(BadInput):
+    """User's code imports something that this Python lacks, and that another may have."""
+
+
+def names_a_file(reference: str) -> bool:
+    """False for a built-in's name."""
+    return ":" in reference
+
+
+def split_reference(reference: str) -> tuple[Path, str]:
+    file, _, name = reference.rpartition(":")
+    return Path(file), name
+
+
+def load_function(reference: str) -> Callable[..., Any]:
+    file, name = split_reference(reference)
+    module = _import_file(file)
+    function: Callable[..., Any] | None = vars(module).get(name)
+    if not callable(function):
+        own = [
+            key
+            for key, value in vars(module).items()
+            if callable(value) and getattr(value, "__module__", None) == module.__name__
+        ]
+        raise BadInput(f"{file} has no function {name!r}; it defines: {', '.join(own) or 'none'}")
+    return function
+
+
+def _import_file(file: Path) -> ModuleType:
+    name = f"baton_user_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    if not file.is_file():
+        raise BadInput(f"{file}: no such file")
+    folders = [str(file.parent), *os.environ.get(CODE_PATH_VARIABLE, "").split(os.pathsep)]
+    sys.path.extend(folder for folder in dict.fromkeys(folders) if folder and folder not in sys.path)
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        del sys.modules[name]
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
+        ]
+        where = f"{file}:{lines[-1]}" if lines else file
+        kind = MissingPackage if isinstance(error, ModuleNotFoundError) else BadInput
+        raise kind(f"{where}: importing it raised {type(error).__name__}: {error}") from error
+    return module
