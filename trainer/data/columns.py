@@ -1,0 +1,186 @@
+"""Finds which columns of a file hold the prompt, the answer and the rest."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.config.layers import suggest
+from trainer.data.records import Record
+from trainer.errors import BadInput, Faults
+
+Column = tuple[str, ...]
+"""A top-level name, followed by the names that lead into its structs."""
+
+# The first group with a match decides, so MATH-500's `answer` wins over its `solution`.
+PROMPT_NAMES = (("prompt", "messages", "question", "problem", "query"), ("instruction", "input", "text"))
+VERL_ANSWER = "reward_model.ground_truth"
+ANSWER_NAMES = (
+    (VERL_ANSWER,),
+    (
+        "answer",
+        "answers",
+        "ground_truth",
+        "final_answer",
+        "expected_answer",
+        "correct_answer",
+        "target",
+        "label",
+    ),
+    ("solution", "output"),
+)
+NO_ANSWER = "none"
+MAX_DEPTH = 8
+MAX_LISTED = 30
+
+# `task_id`, `db_id` and the like are missing on purpose: rewards look things up by them.
+_ROW_LABEL = re.compile(
+    r"(extra_info\.)?(index|idx|id|uid|uuid|(unique|row|sample|example|question|problem|prompt)_(id|idx|index)"
+    r"|index_level_\d+|unnamed:_\d+)"
+)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The user's choice of columns, if any."""
+
+    prompt: str | None
+    answer: str | None
+    must_exist: bool
+    """Otherwise a file that lacks a chosen column is read by the usual names."""
+
+    def is_prompt(self, name: str) -> bool:
+        return _is_among(name, self.prompt, PROMPT_NAMES)
+
+    def is_answer(self, name: str) -> bool:
+        return _is_among(name, self.answer, ANSWER_NAMES)
+
+    def is_row_label(self, column: Column) -> bool:
+        """Whether the column only numbers the rows, so that copies may differ in it."""
+        name = dotted(column)
+        return bool(_ROW_LABEL.fullmatch(plain(name))) and not (self.is_prompt(name) or self.is_answer(name))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What each column of one file is for."""
+
+    prompt: Column
+    answer: Column | None
+    source: Column | None
+    extra_info: Column | None
+    others: tuple[str, ...]
+    """Top-level columns that join `extra_info`. verl's schema has none: its rewards expect that as it is."""
+    media: tuple[str, ...]
+
+    def __str__(self) -> str:
+        answer = f"answer from `{dotted(self.answer)}`" if self.answer else "no answer"
+        return f"prompt from `{dotted(self.prompt)}`, {answer}"
+
+
+def find_layout(records: Sequence[Record], wanted: Wanted) -> Layout:
+    columns = list(dict.fromkeys(column for record in records for column in _columns_of(record.values)))
+    names = tuple(column[0] for column in columns if len(column) == 1)
+    is_verl = {"prompt", VERL_ANSWER} <= {plain(dotted(column)) for column in columns}
+    finder = _Finder(records, columns, wanted.must_exist)
+    faults = Faults()
+    answer = None
+    with faults.gather():
+        prompt = finder.find("prompt", wanted.prompt, (("prompt",),) if is_verl else PROMPT_NAMES)
+    if plain(wanted.answer or "") != NO_ANSWER:
+        with faults.gather():
+            answer = finder.find("answer", wanted.answer, ANSWER_NAMES)
+    faults.raise_any()
+    if prompt == answer:
+        raise BadInput(
+            f"`{dotted(prompt)}` would be both prompt and answer; set data.prompt_column and "
+            f"data.answer_column to different columns; {columns_found(names)}"
+        )
+    source, extra_info = (next(iter(finder.named(name)), None) for name in ("data_source", "extra_info"))
+    others = (
+        () if is_verl else (name for name in names if (name,) not in (prompt, answer, source, extra_info))
+    )
+    media = (name for name in names if plain(name) in ("images", "videos"))
+    return Layout(prompt, answer, source, extra_info, tuple(others), tuple(media))
+
+
+def value_at(values: Any, column: Column | None) -> Any:
+    if column is None:
+        return None
+    for name in column:
+        values = values.get(name) if isinstance(values, dict) else None
+    return values
+
+
+def dotted(column: Column) -> str:
+    return ".".join(column)
+
+
+@functools.lru_cache(maxsize=1024)
+def plain(name: str) -> str:
+    """A name without what people vary: `Ground Truth`, `ground-truth` and `groundTruth` are one."""
+    return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").lower()
+
+
+def columns_found(names: Sequence[str]) -> str:
+    listed = ", ".join(repr(name[:40]) for name in names[:MAX_LISTED]) or "none"
+    return f"columns found: {listed}{', ...' if len(names) > MAX_LISTED else ''}"
+
+
+@dataclass(frozen=True)
+class _Finder:
+    records: Sequence[Record]
+    columns: Sequence[Column]
+    must_exist: bool
+
+    def named(self, *names: str) -> list[Column]:
+        return [column for column in self.columns if plain(dotted(column)) in names]
+
+    def find(self, role: str, chosen: str | None, usual: Sequence[Sequence[str]]) -> Column:
+        option = f"data.{role}_column"
+        known = [dotted(column) for column in self.columns]
+        if chosen is not None:
+            if chosen in known:
+                return self.columns[known.index(chosen)]
+            if matches := self.named(plain(chosen)):
+                return self._only(matches, role)
+            if self.must_exist:
+                hint = suggest(chosen, known[:MAX_LISTED])
+                found = f" ({columns_found(known)})" if hint.endswith("?") else ""
+                raise BadInput(f"{option} is {chosen!r}, and there is no such column; {hint}{found}")
+        for group in usual:
+            if matches := self.named(*group):
+                return self._only(matches, role)
+        examples = ", ".join(name for group in usual for name in group[:3])
+        otherwise = f", or to {NO_ANSWER} if the reward needs no answer" if role == "answer" else ""
+        raise BadInput(
+            f"no {role} column with a usual name (such as {examples}); set {option} to its name"
+            f"{otherwise}; {columns_found(known)}"
+        )
+
+    def _only(self, matches: Sequence[Column], role: str) -> Column:
+        """Columns that are empty, or say the same as another, leave nothing to choose."""
+        contents = {
+            column: [value_at(record.values, column) for record in self.records] for column in matches
+        }
+        filled = [column for column in matches if any(value is not None for value in contents[column])]
+        first = (filled or matches)[0]
+        if all(contents[column] == contents[first] for column in filled):
+            return first
+        raise BadInput(
+            f"{' and '.join(repr(dotted(column)) for column in filled)} could each be the {role}; "
+            f"set data.{role}_column to one; {columns_found([dotted(column) for column in self.columns])}"
+        )
+
+
+def _columns_of(values: Mapping[str, Any], parent: Column = ()) -> Iterator[Column]:
+    for name, value in values.items():
+        yield (*parent, name)
+        if isinstance(value, dict) and len(parent) < MAX_DEPTH:
+            yield from _columns_of(value, (*parent, name))
+
+
+def _is_among(name: str, chosen: str | None, usual: Sequence[Sequence[str]]) -> bool:
+    name = plain(name)
+    return (chosen is not None and name == plain(chosen)) or any(name in group for group in usual)

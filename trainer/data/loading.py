@@ -1,0 +1,130 @@
+"""From data files to prompts: read, fold repeats, tokenize, and deal with those that are too long."""
+
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.config.schema import DataConfig
+from trainer.data.chat import ChatEncoder
+from trainer.data.columns import Wanted
+from trainer.data.problems import Problem, read_problems
+from trainer.data.records import capped
+from trainer.data.report import DataReport
+from trainer.errors import BadInput, Faults
+from trainer.types import Ints, Prompt
+
+TRAINING_KEY = "data.train"
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    prompts: Sequence[Prompt]
+    """In the order of the files."""
+    report: DataReport
+
+
+def load_prompts(
+    files: Sequence[str], data: DataConfig, tokenizer: Any, *, key: str, drop_long: bool
+) -> PromptSet:
+    """`files` are local paths or `generated://` addresses, and `key` is where the config names them.
+
+    Without `drop_long` a prompt over the limit is a fault: dropping it would change a benchmark unseen.
+    """
+    faults = Faults()
+    with faults.gather():
+        encoder = ChatEncoder(tokenizer, data)
+    with faults.gather():
+        rows, layouts = _read_files(files, data, key)
+    faults.raise_any()
+
+    first_rows: dict[bytes, int] = {}
+    for row, problem in enumerate(rows):
+        first_rows.setdefault(problem.repeat_key, row)
+    unrepeated = [rows[row] for row in first_rows.values()]
+    tokens = _tokenize(unrepeated, encoder, key)
+
+    limit = data.max_prompt_tokens
+    kept = first_rows.values() if data.fold_repeats else range(len(rows))
+    prompts = [
+        Prompt(row, ids, problem.ground_truth, problem.data_source, problem.extra_info)
+        for row in kept
+        if len(ids := tokens[(problem := rows[row]).prompt_key]) <= limit
+    ]
+    if len(prompts) < len(kept) and not drop_long:
+        raise BadInput(*(f"{key}: {fault}" for fault in _length_faults(unrepeated, tokens, limit)))
+    if not prompts:
+        sizes = [len(ids) for ids in tokens.values()]
+        raise BadInput(
+            f"{key}: every prompt is longer than data.max_prompt_tokens, {limit}, after the chat template; "
+            f"the shortest has {min(sizes)} tokens, and a limit of {max(sizes)} holds them all"
+        )
+
+    lengths = [len(prompt.token_ids) for prompt in prompts]
+    answers = Counter(prompt for prompt, _ in {(item.prompt_key, item.answer_key) for item in unrepeated})
+    report = DataReport(
+        rows=len(rows),
+        distinct=len(tokens),
+        repeats=len(rows) - len(unrepeated),
+        folded=len(rows) - len(kept),
+        conflicting=sum(count > 1 for count in answers.values()),
+        too_long=len(kept) - len(prompts),
+        used=len(prompts),
+        min_prompt_tokens=min(lengths),
+        median_prompt_tokens=statistics.median_low(lengths),
+        max_prompt_tokens=max(lengths),
+        sources=dict(Counter(prompt.data_source for prompt in prompts).most_common()),
+        columns=layouts,
+        example=encoder.render(rows[prompts[0].row].messages),
+    )
+    return PromptSet(prompts, report)
+
+
+def _read_files(files: Sequence[str], data: DataConfig, key: str) -> tuple[list[Problem], list[str]]:
+    # Columns are named once, for the training data, and a public benchmark can't be expected to share them.
+    wanted = Wanted(data.prompt_column, data.answer_column, must_exist=key == TRAINING_KEY)
+    rows: list[Problem] = []
+    layouts = []
+    faults = Faults()
+    for file in files:
+        try:
+            problems, layout = read_problems(file, data, wanted)
+        except BadInput as error:
+            faults.add(*(f"{key}: {file}: {fault}" for fault in error.faults))
+        else:
+            rows += problems
+            layouts.append(str(layout))
+    faults.raise_any()
+    return rows, list(dict.fromkeys(layouts))
+
+
+def _tokenize(problems: Sequence[Problem], encoder: ChatEncoder, key: str) -> dict[bytes, Ints]:
+    """Each distinct prompt once; the rows that have it share its array."""
+    distinct: dict[bytes, Problem] = {}
+    for problem in problems:
+        distinct.setdefault(problem.prompt_key, problem)
+    tokens, faults = {}, []
+    results = encoder.encode([problem.messages for problem in distinct.values()])
+    for problem, result in zip(distinct.values(), results, strict=True):
+        if isinstance(result, str):
+            faults.append(f"{problem.file}: {problem.place}: {result}")
+        else:
+            tokens[problem.prompt_key] = result
+    if faults:
+        raise BadInput(*(f"{key}: {fault}" for fault in capped(faults)))
+    return tokens
+
+
+def _length_faults(problems: Sequence[Problem], tokens: Mapping[bytes, Ints], limit: int) -> list[str]:
+    faults = [
+        f"{problem.file}: {problem.place}: the prompt has {length} tokens after the chat template"
+        for problem in problems
+        if (length := len(tokens[problem.prompt_key])) > limit
+    ]
+    longest = max(map(len, tokens.values()))
+    return [
+        *capped(faults),
+        f"dropping prompts would change what this set measures; raise data.max_prompt_tokens from {limit} "
+        f"to {longest}",
+    ]

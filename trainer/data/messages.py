@@ -1,0 +1,76 @@
+"""Turns a prompt as it was written, text or chat, into the messages that the chat template gets."""
+
+import ast
+import json
+import re
+from typing import Any
+
+from trainer.config.schema import DataConfig
+from trainer.data.records import excerpt
+
+Messages = list[dict[str, Any]]
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\]\s*""", re.DOTALL)
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+def to_messages(value: Any, data: DataConfig) -> Messages:
+    """Raises ValueError with the rest of a sentence about the prompt."""
+    if isinstance(value, str):
+        value = _parse_chat(value) if _CHAT_AS_TEXT.fullmatch(value) else [{"role": "user", "content": value}]
+    if value is None or value == []:
+        raise ValueError("is empty; fill it in or remove the row")
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise ValueError(f"must be text or a list of role and content messages, not {excerpt(value)}")
+    messages = [_message(item) for item in value]
+    roles = [message["role"] for message in messages]
+    if "user" not in roles:
+        raise ValueError("has no user message")
+    if roles[-1] == "assistant":
+        raise ValueError("ends with the assistant's message, which the policy is to write; remove it")
+    question = next(message for message in reversed(messages) if message["role"] == "user")
+    if not question["content"].strip():
+        raise ValueError("is empty; fill it in or remove the row")
+    if data.prompt_template is not None:
+        question["content"] = data.prompt_template.replace("{prompt}", question["content"])
+    if data.system_prompt is not None and "system" not in roles:
+        messages.insert(0, {"role": "system", "content": data.system_prompt})
+    return messages
+
+
+def _parse_chat(text: str) -> Any:
+    """A CSV cell can hold messages only as text: JSON, or Python's spelling where pandas wrote it."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        try:
+            return ast.literal_eval(text.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise ValueError(
+                f"looks like a list of messages, but is not valid JSON: {excerpt(text)}"
+            ) from None
+
+
+def _message(item: dict[Any, Any]) -> dict[str, Any]:
+    # Parquet gives every message the fields of all, as nulls, and templates ask `is defined`.
+    message = {str(name).lower(): value for name, value in item.items() if value is not None}
+    if "role" not in message or not ("content" in message or "tool_calls" in message):
+        raise ValueError(f"has a message without role or content: {excerpt(item)}")
+    role = str(message["role"]).lower()
+    if role not in ROLES:
+        raise ValueError(f"has the role {excerpt(message['role'])}; choose from {', '.join(ROLES)}")
+    return message | {"role": role, "content": _text(message.get("content", ""))}
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, list):
+        parts = [part.get("text") if isinstance(part, dict) else None for part in content]
+        if all(isinstance(part, str) for part in parts):
+            content = "".join(map(str, parts))
+    if not isinstance(content, str):
+        raise ValueError(f"has content that is not text, and only text is trained on: {excerpt(content)}")
+    if half := _HALF_CHARACTER.search(content):
+        raise ValueError(f"holds {half[0]!a}, which is half of a character; remove it")
+    return content

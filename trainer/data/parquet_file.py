@@ -1,0 +1,98 @@
+"""Reads Parquet, and finds its repeated rows in Arrow, so that only one of each reaches Python."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from trainer.data.columns import Column, columns_found
+from trainer.data.records import Record, Table
+from trainer.errors import BadInput
+
+BATCH_BYTES = 2**24
+MAX_BATCH_ROWS = 2**15
+
+Ignored = Callable[[Column], bool]
+
+
+def read_parquet(path: Path, ignored: Ignored) -> Table:
+    """Rows that are equal outside the ignored columns share the record of the first."""
+    rows: list[Record] = []
+    known: dict[bytes, Record] = {}
+    try:
+        for batch in _batches(path):
+            encoded = _spell(batch.to_struct_array(), (), ignored).dictionary_encode()
+            digests = [hashlib.sha256(key).digest() for key in encoded.dictionary.to_pylist()]
+            kinds = encoded.indices.to_numpy()
+            _, firsts = np.unique(kinds, return_index=True)
+            new = [int(first) for first, digest in zip(firsts, digests, strict=True) if digest not in known]
+            for index, values in zip(new, batch.take(pa.array(new, pa.int64())).to_pylist(), strict=True):
+                known[digests[kinds[index]]] = Record(values, len(rows) + index)
+            records = [known[digest] for digest in digests]
+            rows.extend(records[kind] for kind in kinds.tolist())
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise BadInput(f"not readable as Parquet; copy or download it again ({reason})") from error
+    return Table(rows)
+
+
+def _batches(path: Path) -> Iterator[Any]:
+    # With a buffer and no reading ahead, a file of one huge row group is still read a piece at a time.
+    with path.open("rb") as stream, pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False) as file:
+        names, metadata = file.schema_arrow.names, file.metadata
+        if len(set(names)) < len(names):
+            raise BadInput(f"two columns have the same name; rename one; {columns_found(names)}")
+        size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
+        count = min(max(BATCH_BYTES * metadata.num_rows // max(size, 1), 1), MAX_BATCH_ROWS)
+        for batch in file.iter_batches(count, use_threads=False):
+            yield pa.record_batch([_as_written(column) for column in batch.columns], names=names)
+
+
+def _as_written(array: Any) -> Any:
+    """A 32-bit 0.1 would reach Python as 0.10000000149011612."""
+    return array.cast(pa.string()).cast(pa.float64()) if pa.types.is_float32(array.type) else array
+
+
+def _spell(array: Any, column: Column, ignored: Ignored) -> Any:
+    """Bytes for each value that are equal only for equal values, since Arrow cannot hash lists and structs.
+
+    Each part starts with its length, so that no text can pass for the border between two parts.
+    """
+    kind = array.type
+    if pa.types.is_dictionary(kind):
+        return _spell(array.dictionary_decode(), column, ignored)
+    if pa.types.is_struct(kind):
+        fields = (
+            ((*column, field.name), values) for field, values in zip(kind, array.flatten(), strict=True)
+        )
+        parts = [_spell(values, inner, ignored) for inner, values in fields if not ignored(inner)]
+        body = _join(_bytes(array.is_valid()), *parts)
+    elif pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        lengths = array.value_lengths().fill_null(0).to_numpy()
+        offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int64())
+        items = pa.LargeListArray.from_arrays(offsets, _spell(array.flatten(), (*column, "[]"), ignored))
+        body = _join(_bytes(array.is_valid()), pc.binary_join(items, _constant(b"")))
+    elif kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        body = array.cast(pa.large_binary())
+    elif pa.types.is_integer(kind) or kind in (pa.float32(), pa.float64(), pa.bool_(), pa.null()):
+        body = _bytes(array)
+    else:
+        body = pa.array([repr(value).encode() for value in array.to_pylist()], pa.large_binary())
+    return _join(_bytes(pc.binary_length(body)), _constant(b":"), body).fill_null(_constant(b"-"))
+
+
+def _bytes(array: Any) -> Any:
+    return array.cast(pa.large_string()).cast(pa.large_binary())
+
+
+def _constant(value: bytes) -> Any:
+    return pa.scalar(value, pa.large_binary())
+
+
+def _join(*parts: Any) -> Any:
+    return pc.binary_join_element_wise(*parts, _constant(b""))

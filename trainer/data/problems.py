@@ -1,0 +1,112 @@
+"""Makes problems of a file's rows: messages, a ground truth, and what else a reward function is given."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.config.schema import DataConfig
+from trainer.data.answers import boxed_result, cell_answer, ground_truth
+from trainer.data.columns import Layout, Wanted, columns_found, dotted, find_layout, plain, value_at
+from trainer.data.files import read_table, stem_of
+from trainer.data.messages import Messages, to_messages
+from trainer.data.records import Record, excerpt, raise_any
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Problem:
+    """A row that has been understood, but not yet tokenized."""
+
+    file: str
+    place: str
+    messages: Messages
+    ground_truth: Any
+    data_source: str
+    extra_info: dict[str, Any]
+    prompt_key: bytes
+    answer_key: bytes
+    repeat_key: bytes
+    """Equal for rows that neither the policy nor a reward can tell apart, other than by an index or id."""
+
+
+def read_problems(file: str, data: DataConfig, wanted: Wanted) -> tuple[list[Problem], Layout]:
+    """One for each row as written. Copies of a row may be the same object."""
+    table = read_table(file, wanted, keep_labels=not data.fold_repeats)
+    records = list(dict.fromkeys(table.rows))
+    layout = find_layout(records, wanted)
+    reader = _RowReader(file, stem_of(file), data, wanted, layout, table.separator)
+    problems, faults = {}, []
+    for record in records:
+        try:
+            problems[record] = reader.problem(record)
+        except ValueError as error:
+            faults.append(f"{record.place}: {error}; {columns_found(list(record.values))}")
+        except RecursionError:
+            faults.append(f"{record.place}: nested too deeply to read")
+    raise_any(faults)
+    return [problems[record] for record in table.rows], layout
+
+
+@dataclass(frozen=True)
+class _RowReader:
+    file: str
+    default_source: str
+    data: DataConfig
+    wanted: Wanted
+    layout: Layout
+    separator: str | None
+
+    def problem(self, record: Record) -> Problem:
+        for name in self.layout.media:
+            if record.values.get(name):
+                raise ValueError(f"has {name}, and only text is trained on")
+        messages, answer, extra_info = self._messages(record), self._answer(record), self._extra_info(record)
+        named_source = value_at(record.values, self.layout.source)
+        source = self.default_source if named_source in (None, "") else str(named_source)
+        telling = {
+            name: value
+            for name, value in extra_info.items()
+            if value is not None and not self.wanted.is_row_label((name,))
+        }
+        prompt_key, answer_key = _digest(messages), _digest(answer)
+        repeat_key = _digest([prompt_key, answer_key, source, telling])
+        return Problem(
+            self.file, record.place, messages, answer, source, extra_info, prompt_key, answer_key, repeat_key
+        )
+
+    def _messages(self, record: Record) -> Messages:
+        try:
+            return to_messages(value_at(record.values, self.layout.prompt), self.data)
+        except ValueError as error:
+            raise ValueError(f"the prompt in `{dotted(self.layout.prompt)}` {error}") from None
+
+    def _answer(self, record: Record) -> Any:
+        column = self.layout.answer
+        if column is None:
+            return None
+        value = value_at(record.values, column)
+        try:
+            if isinstance(value, str) and self.separator is not None:
+                value = cell_answer(value, self.separator)
+            if isinstance(value, str) and plain(dotted(column)) == "solution":
+                value = boxed_result(value)
+            return ground_truth(value)
+        except ValueError as error:
+            raise ValueError(f"the answer in `{dotted(column)}` {error}") from None
+
+    def _extra_info(self, record: Record) -> dict[str, Any]:
+        others = {name: record.values[name] for name in self.layout.others if name in record.values}
+        own = value_at(record.values, self.layout.extra_info)
+        if own is None:
+            return others
+        try:
+            fields = json.loads(own) if isinstance(own, str) else own
+        except ValueError:
+            fields = None
+        if not isinstance(fields, dict):
+            raise ValueError(f"`extra_info` must be a struct or a JSON object, not {excerpt(own)}")
+        return others | fields
+
+
+def _digest(value: Any) -> bytes:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).digest()

@@ -1,0 +1,54 @@
+"""A row as every reader gives it, and how a fault in one is told."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.errors import BadInput
+
+MAX_FAULTS = 10
+"""Of one file. A fault in every row would otherwise bury the rest of the output."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Record:
+    """A row's values by column. A reader may give the same object again for each copy of the row."""
+
+    values: Mapping[str, Any]
+    row: int
+    """Of the first copy, within its file, from 0."""
+    line: int | None = None
+
+    @property
+    def place(self) -> str:
+        return place_of(self.row, self.line)
+
+
+@dataclass(frozen=True)
+class Table:
+    """The rows of one file, in the order in which they were written."""
+
+    rows: Sequence[Record]
+    separator: str | None = None
+    """Between the cells of a CSV file, in which numbers are text like everything else."""
+
+
+def place_of(row: int, line: int | None) -> str:
+    return f"row {row} (counted from 0)" if line is None else f"row {row} (line {line})"
+
+
+def capped(faults: Sequence[str]) -> list[str]:
+    if len(faults) <= MAX_FAULTS:
+        return list(faults)
+    return [*faults[:MAX_FAULTS], f"and {len(faults) - MAX_FAULTS:,} more rows with faults"]
+
+
+def raise_any(faults: Sequence[str]) -> None:
+    if faults:
+        raise BadInput(*capped(faults))
+
+
+def excerpt(value: Any) -> str:
+    """Enough of a value to find it by, on one line."""
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
