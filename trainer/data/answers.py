@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -10,7 +11,11 @@ from trainer.data.records import excerpt
 _GSM8K_END = re.compile(r"(?:^|\s)####[ \t]*([^#\s][^\n]*)\s*\Z")
 _THOUSANDS = re.compile(r"[-+]?\$?\d{1,3}(,\d{3})+(\.\d+)?")
 _WHOLE_DECIMAL = re.compile(r"(-?\d+)\.0+")
+_PLAIN_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _COMMA_NUMBER = re.compile(r"[-+]?[\d.]*\d,\d+")
+_SCIENTIFIC = re.compile(r"-?\d(?:\.(\d+))?[eE]([-+]\d{1,3})")
+_GROUP_SPACE = re.compile(r"(?<=\d)[\u00a0\u2009\u202f](?=\d{3})")
+_WIDE_FORMS = re.compile(r"[\uff0d\uff0e\uff10-\uff19]")
 _SHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|ERROR!)|#{3,}")
 
 
@@ -19,7 +24,8 @@ def ground_truth(value: Any) -> Any:
     if isinstance(value, list) and len(value) == 1 and not isinstance(value[0], list | dict):
         value = value[0]
     if isinstance(value, float | Decimal):
-        value = _number_text(value)
+        # NaN is how pandas writes null.
+        value = None if math.isnan(value) else _number_text(value)
     if value is None or value in ([], {}) or (isinstance(value, str) and not value.strip()):
         raise ValueError("is empty; fill it in or remove the row")
     if isinstance(value, list | dict | bytes):
@@ -37,14 +43,21 @@ def cell_answer(cell: str, separator: str) -> str:
     """Undoes what a spreadsheet does to a number, where that is certain."""
     if _SHEET_ERROR.fullmatch(cell):
         raise ValueError(f"is the spreadsheet error {cell}; mend the formula or remove the row")
-    # Spreadsheets separate by semicolons in the countries that write 1,5 for one and a half.
-    if separator == ";" and _COMMA_NUMBER.fullmatch(cell):
+    number = _GROUP_SPACE.sub("", cell).replace("\N{MINUS SIGN}", "-")
+    number = _WIDE_FORMS.sub(lambda wide: unicodedata.normalize("NFKC", wide[0]), number)
+    # Where one and a half is written 1,5, spreadsheets separate cells by something other than a comma.
+    if separator != "," and _COMMA_NUMBER.fullmatch(number):
         raise ValueError(
             f"is {excerpt(cell)}, whose comma may mark decimals, thousands or a list; "
             "write a number as 1234.5, and a list as `1, 5`"
         )
-    whole = _WHOLE_DECIMAL.fullmatch(cell)
-    return whole[1] if whole else cell
+    if scientific := _SCIENTIFIC.fullmatch(number):
+        if int(scientific[2]) > len(scientific[1] or ""):
+            raise ValueError(f"is {cell}, which a spreadsheet may have rounded; write all its digits")
+        return _number_text(Decimal(number))
+    if whole := _WHOLE_DECIMAL.fullmatch(number):
+        return whole[1]
+    return number if _PLAIN_NUMBER.fullmatch(number) else cell
 
 
 def boxed_result(solution: str) -> str:
@@ -58,10 +71,8 @@ def boxed_result(solution: str) -> str:
     return solution
 
 
-def _number_text(number: float | Decimal) -> str | None:
-    """With no exponent, whose `e` a grader takes for Euler's number. NaN is how pandas writes null."""
-    if math.isnan(number):
-        return None
+def _number_text(number: float | Decimal) -> str:
+    """With no exponent, whose `e` a grader would take for Euler's number."""
     if math.isinf(number):
         raise ValueError(f"is {number}; write it as text, such as \\infty")
     text = format(Decimal(str(number)) if number else Decimal(0), "f")

@@ -80,7 +80,8 @@ class Layout:
 
 
 def find_layout(records: Sequence[Record], wanted: Wanted) -> Layout:
-    columns = list(dict.fromkeys(column for record in records for column in _columns_of(record.values)))
+    found = dict.fromkeys(column for record in records for column in _columns_of(record.values))
+    columns = sorted(found, key=len)
     names = tuple(column[0] for column in columns if len(column) == 1)
     is_verl = {"prompt", VERL_ANSWER} <= {plain(dotted(column)) for column in columns}
     finder = _Finder(records, columns, wanted.must_exist)

@@ -11,6 +11,7 @@ from trainer.errors import BadInput
 SEPARATORS = ",;\t|"
 HEADER_WITHIN_LINES = 50
 MAX_CELL_CHARACTERS = 2**31 - 1
+TOTAL_LABELS = ("total", "totals", "grand total", "subtotal", "sum", "average")
 
 
 def read_csv(lines: Iterator[str], wanted: Wanted) -> Table:
@@ -22,7 +23,7 @@ def read_csv(lines: Iterator[str], wanted: Wanted) -> Table:
     index, separator = _find_header(head, wanted)
     names = _column_names(_cells(head[index], separator))
     body = itertools.chain(head[index + 1 :], lines)
-    return Table(_read_rows(body, index + 1, separator, names), separator)
+    return Table(_read_rows(body, index + 1, separator, names, wanted), separator)
 
 
 def _find_header(lines: Sequence[str], wanted: Wanted) -> tuple[int, str]:
@@ -54,7 +55,9 @@ def _column_names(header: Sequence[str]) -> list[str]:
     return [name or f"Unnamed: {index}" for index, name in enumerate(names)]
 
 
-def _read_rows(lines: Iterable[str], lines_before: int, separator: str, names: list[str]) -> list[Record]:
+def _read_rows(
+    lines: Iterable[str], lines_before: int, separator: str, names: list[str], wanted: Wanted
+) -> list[Record]:
     rows: list[Record] = []
     faults: list[str] = []
     known: dict[tuple[str, ...], Record] = {}
@@ -80,6 +83,9 @@ def _read_rows(lines: Iterable[str], lines_before: int, separator: str, names: l
                 f"{excerpt(cells[-1])}; put a cell that holds {separator!r} in double quotes; "
                 f"{columns_found(names)}"
             )
+            continue
+        if cells[0].rstrip(":").lower() in TOTAL_LABELS and wanted.is_prompt(names[0]):
+            faults.append(f"{place_of(row, line)}: {cells[0]!r} starts a sheet's row of totals; remove it")
             continue
         if cells not in known:
             values = {name: cell or None for name, cell in itertools.zip_longest(names, cells)}

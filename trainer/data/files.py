@@ -39,7 +39,7 @@ BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 
-_UNDECODED = re.compile("[\0\udc80-\udcff]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def read_table(file: str, wanted: Wanted, keep_labels: bool) -> Table:
@@ -109,11 +109,12 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
     try:
         with io.TextIOWrapper(_open(path), encoding, errors="surrogateescape") as stream:
             for number, line in enumerate(stream, 1):
+                if "\0" in line:
+                    raise BadInput(f"line {number}: holds a NUL character; remove it. Data must be {FORMATS}")
                 # An older code page can't be told from its bytes, and a wrong guess garbles prompts unseen.
-                if ("\0" in line or not line.isascii()) and _UNDECODED.search(line):
+                if not line.isascii() and _UNDECODED.search(line):
                     raise BadInput(
-                        f"line {number}: not UTF-8 text; save the file as UTF-8 (in Excel, as CSV UTF-8). "
-                        f"Data must be {FORMATS}"
+                        f"line {number}: not UTF-8 text; save the file as UTF-8 (in Excel, as CSV UTF-8)"
                     )
                 # Joining files leaves their byte-order marks inside, and DOS ends a file with Ctrl-Z.
                 yield line.lstrip("\ufeff").rstrip("\x1a")

@@ -22,6 +22,8 @@ def to_messages(value: Any, data: DataConfig) -> Messages:
         value = _parse_chat(value) if _CHAT_AS_TEXT.fullmatch(value) else [{"role": "user", "content": value}]
     if value is None or value == []:
         raise ValueError("is empty; fill it in or remove the row")
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        raise ValueError(f"is a list of texts; give each prompt a row of its own: {excerpt(value)}")
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise ValueError(f"must be text or a list of role and content messages, not {excerpt(value)}")
     messages = [_message(item) for item in value]

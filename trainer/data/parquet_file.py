@@ -50,12 +50,16 @@ def _batches(path: Path) -> Iterator[Any]:
         size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
         count = min(max(BATCH_BYTES * metadata.num_rows // max(size, 1), 1), MAX_BATCH_ROWS)
         for batch in file.iter_batches(count, use_threads=False):
-            yield pa.record_batch([_as_written(column) for column in batch.columns], names=names)
+            yield pa.record_batch([_for_python(column) for column in batch.columns], names=names)
 
 
-def _as_written(array: Any) -> Any:
-    """A 32-bit 0.1 would reach Python as 0.10000000149011612."""
-    return array.cast(pa.string()).cast(pa.float64()) if pa.types.is_float32(array.type) else array
+def _for_python(array: Any) -> Any:
+    """A 32-bit 0.1 would arrive as 0.10000000149011612, and nanoseconds only with pandas installed."""
+    if pa.types.is_float32(array.type):
+        return array.cast(pa.string()).cast(pa.float64())
+    if pa.types.is_timestamp(array.type) and array.type.unit == "ns":
+        return array.cast(pa.timestamp("us", array.type.tz), safe=False)
+    return array
 
 
 def _spell(array: Any, column: Column, ignored: Ignored) -> Any:
