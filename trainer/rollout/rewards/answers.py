@@ -1,6 +1,7 @@
 """Finds the answer that a response states last, in each of the formats that `math` knows."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -11,6 +12,11 @@ _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +(?P<unbraced>[^\s${]+))")
 _BRACE = re.compile(r"\\.|[{}]")
 _BETWEEN_LISTED_BOXES = re.compile(r"(?:[\s,$]|\\[ ,;()\[\]]|\\q?quad|\\text|[{}]|and|or|\w(?:_\w)? *=)*")
 _ANSWER_LINE = re.compile(r"(?<![a-z])answer[ *_]*[:\uff1a]", re.IGNORECASE)
+_ANSWER_HEADING = re.compile(
+    r"(?:^|[.!?] )[-#*_> ]{0,12}(?:(?:the|my|so|final|correct) ){0,3}answer[ *_]*[:\uff1a]",
+    re.IGNORECASE | re.MULTILINE,
+)
+"""Starts a line or a sentence, unlike "Let us check the answer:"."""
 _HASHES = re.compile(r"(?<!#)####(?!#)")
 _ANSWER_PHRASE = re.compile(
     r"(?<![a-z])answer(?: to [^.\n]{1,40}?)? (?:is|should be|must be|would be)\b|<answer>"
@@ -19,8 +25,12 @@ _ANSWER_PHRASE = re.compile(
 )
 _LEAD_IN = re.compile(r"(?:[\s*_:`\uff1a$]|about|approximately|actually|exactly|indeed|therefore|thus)*")
 _SENTENCE_END = re.compile(r"[.!?](?![^\s*])|[\n\u3002]|</answer>")
-_ARITHMETIC = re.compile(r"[-\d.() ]*\d[) ]*(?:(?:[-+*x\u00d7\u00f7]|\\times|\\cdot|\\div)[\d.() ]*)+")
+_ARITHMETIC = re.compile(
+    r"[-\d.() ]*\d[) ]*(?:(?:[-+*\u00d7\u00f7]|x(?= *\d)|\\times|\\cdot|\\div)[\d.() ]*)+"
+)
 _STATEMENT_CHARACTERS = 2000
+_MARKERS_TRIED = 32
+"""A model stuck in a loop may write thousands."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +63,7 @@ def last_box(text: str) -> Answer | None:
 
 def _boxes(text: str) -> Iterator[tuple[str, int, int]]:
     """The content, start and end of each box that is closed and not empty."""
-    for box in _BOX.finditer(text):
+    for box in deque(_BOX.finditer(text), maxlen=_MARKERS_TRIED):
         if box["unbraced"]:
             yield box["unbraced"].rstrip(".,"), *box.span()
             continue
@@ -67,7 +77,7 @@ def _boxes(text: str) -> Iterator[tuple[str, int, int]]:
 
 
 def _last_after(marker: re.Pattern[str], read: Callable[[str], str | None], text: str) -> Answer | None:
-    for match in reversed(list(marker.finditer(text))):
+    for match in reversed(deque(marker.finditer(text), maxlen=_MARKERS_TRIED)):
         if stated := read(text[match.end() : match.end() + _STATEMENT_CHARACTERS].lstrip(" \t\r\n*:")):
             box = last_box(stated)
             return Answer(box.text, match.start(), box.listed) if box else Answer(stated, match.start())
@@ -80,12 +90,9 @@ def _leading_formula(statement: str) -> str | None:
     return formulas[0].text if formulas and _LEAD_IN.fullmatch(statement, 0, formulas[0].start) else None
 
 
-def _lone_formula(statement: str) -> str | None:
+def _formula_but_no_heading(statement: str) -> str | None:
     """Nothing for a Markdown heading such as "2. Check the result"."""
-    formulas = find_formulas(statement)
-    if not formulas or re.match(r"\d+[.):] +\W*[A-Za-z]", statement):
-        return None
-    return _leading_formula(statement)
+    return None if re.match(r"\d+[.):] +\W*[A-Za-z]", statement) else _leading_formula(statement)
 
 
 def _formula_in_sentence(statement: str) -> str | None:
@@ -99,29 +106,35 @@ def _formula_or_words(statement: str) -> str | None:
 
 
 def _unmarked(text: str) -> Answer | None:
-    """The last formula, unless it is a sum still to be done or its sentence breaks off."""
+    """The last formula, unless it is an unfinished box or sum, is denied, or its sentence breaks off."""
     formulas = find_formulas(text)
-    if not formulas:
+    if not formulas or _BOX.search(formulas[-1].text):
         return None
     last = formulas[-1]
     result, rest = last.text.rpartition("=")[2].strip(), text[last.end :].strip()
     # math-verify would do the sum itself, and so reward a response that only repeats the question.
     if not result or _ARITHMETIC.fullmatch(result) or rest.startswith("?"):
         return None
+    before = text[: last.start].rstrip(" *$")
+    is_stated = "=" in last.text or before.endswith((" is", " are", " equals", ":"))
     breaks_off = not _SENTENCE_END.search(rest) and (rest.startswith(",") or len(rest.split()) > 3)
-    return None if breaks_off and "=" not in last.text else Answer(last.text, last.start)
+    if before.endswith(" not") or (breaks_off and not is_stated):
+        return None
+    clause = last.text.rpartition(", ")[2]
+    return Answer(clause if _ARITHMETIC.fullmatch(clause.partition("=")[0]) else last.text, last.start)
 
 
 def _any_format(text: str) -> Answer | None:
     marked = (
         last_box(text),
-        _last_after(_ANSWER_LINE, _formula_in_sentence, text),
-        _last_after(_HASHES, _lone_formula, text),
+        _last_after(_ANSWER_HEADING, _formula_in_sentence, text),
+        _last_after(_HASHES, _formula_but_no_heading, text),
         _last_after(_ANSWER_PHRASE, _leading_formula, text),
     )
     return (
         max(filter(None, marked), key=lambda answer: answer.position, default=None)
-        or _last_after(_ANSWER_LINE, _few_words, text)
+        or _last_after(_ANSWER_LINE, _leading_formula, text)
+        or _last_after(_ANSWER_HEADING, _few_words, text)
         or _last_after(_ANSWER_PHRASE, _one_word, text)
         or _unmarked(text)
     )
@@ -143,5 +156,5 @@ ANSWER_FORMATS: dict[str, Callable[[str], Answer | None]] = {
     "any": _any_format,
     "boxed": last_box,
     "answer_line": lambda text: _last_after(_ANSWER_LINE, _formula_or_words, text),
-    "hashes": lambda text: _last_after(_HASHES, _lone_formula, text),
+    "hashes": lambda text: _last_after(_HASHES, _formula_but_no_heading, text),
 }

@@ -17,19 +17,19 @@ _PIECE = re.compile(
           \\(?:text\w*|math\w+|mbox|begin|end){_BRACES} | \\[A-Za-z]+ | \\[\\{{}}%$,;!\ ]
         | \d+(?:\.\d+)?(?:[eE][-+]?\d+)?(?:[a-z]{{1,2}}(?![a-z])(?<!st|nd|rd|th))? | (?<![.\w])\.\d+
         | (?<![A-Za-z'])(?:sqrt|pi|sin|cos|tan|log|ln|exp|(?![aAI]\ [A-Za-z\d$])[A-Za-z])(?![A-Za-z'])
-        | (?<=[\w)])\*\*(?=[\d(]) | (?<!\*)\*(?!\*) | (?<=\d):(?=\d) | !(?=\ *[-+*/=}})])
+        | (?<=[\w)])\*\*(?=[\d(]) | (?<!\*)\*(?!\*) | (?<=\d):(?=\d) | !(?=\ *[-+*/=}})]|\.)
         | (?<=[A-Za-z])_(?=[\d{{]) | (?<![A-Za-z]{{2}})-
         | [+/^=(){{}}\[\],%&|\u00b0\u00b1\u00d7\u00f7\u03c0\u221a\u221e\u2264\u2265]
-        | (?<![<>])[<>](?![<>/]|[a-z]{{2}})
+        | (?<![<>])[<>](?![<>/|]|[a-z]{{2}})
         # Numbers with only a space between them are two formulas, except for "1 000" and "1 1/2".
         | (?<!\d)\ | \ (?!\d|\([^()]*[A-Za-z]{{3}}) | \ (?=\d{{3}}(?!\d)|\d+/\d)
-        | \$(?=\d)
+        | (?:(?<=[-+=*/])|(?<=[-+=*/]\ ))\$(?=\d)
       ){{1,1000}})
     | [A-Za-z]+
     """,
     re.VERBOSE,
 )
-_CONJUNCTION = re.compile(r"[\s,*]*(?:,|\band\b|\bor\b)[\s*$]*")
+_CONJUNCTION = re.compile(r"[\s*]*(?:,|(?:,\s*)?(?:and|or(?: maybe| perhaps| possibly)?))[\s*$]*")
 _IS_MATHEMATICS = re.compile(r"[\d\\\u03c0\u221e]|\bpi\b|[A-Za-z]\s*[+^/]\s*[A-Za-z]")
 _OPENING, _CLOSING = "([{", ")]}"
 

@@ -5,9 +5,11 @@ Only workers import this. math-verify's own time-outs are off, since they would 
 
 import functools
 import logging
+import math
 import re
+from collections.abc import Callable
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
@@ -16,13 +18,29 @@ from trainer.rollout.rewards.answers import final_answer, last_box
 from trainer.rollout.rewards.math_options import MathOptions
 
 _INTEGER = re.compile(r"(?P<sign>[-+]?)(?P<digits>[0-9]+|[1-9][0-9]{0,2}(?:[, ][0-9]{3})+)(?:\.0*)?")
-_THOUSANDS_MARK = re.compile(r"(?<=\d)(?:\{,\}|,\\!\s*|\\,)(?=\d{3}(?!\d))")
 _STYLED = re.compile(r"\\(?:text|textbf|mathbf|mathrm)\{([^{}]*)\}")
+_PLAIN_WORDS = re.compile(r"[A-Za-z ]{3,}|[Nn][Oo]")
 _SYMBOLS = str.maketrans({"\u03c0": r"\pi ", "\u00d7": r"\times ", "\u00f7": "/", "\u00b0": r"^\circ"})
+_WORKING = re.compile(r"(?:(?:[-+*/^().\d ]|[A-Za-z](?![A-Za-z])|\\times|\\cdot|\\div)+= *)+(?=\S)")
+"""What leads up to the result in "x = 3 + 4 = 7"."""
+_REWRITES = (
+    (r"\\?\$|(?<!\\)\\[()]", ""),
+    (r"(?<=\d)(?:\{,\}|,\\!\s*|\\,)(?=\d{3}(?!\d))", ""),
+    (r"(?<=\S) *\\approx *-?[\d.]+$", ""),
+    (r"\u221a\s*(\d+|[a-z]|\([^()]*\))", r"\\sqrt{\1}"),
+    (r"(?<![\\A-Za-z])pi(?![A-Za-z])", r"\\pi "),
+    (r"\*\*(\d+)", r"^{\1}"),
+    (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
+    (r"^(-?[\d.]+)[eE]\+?(-?\d+)$", r"\1 \\times 10^{\2}"),
+)
+"""From what people write to the LaTeX that math-verify reads."""
 _PRED_CHARACTERS = 100
 _DIGITS_COMPARED = 60
 _EXACT_TOLERANCE = 1e-50
 _DECIMAL_TOLERANCE = 1e-3
+_LARGEST_EXPONENT = 10_000
+
+T = TypeVar("T")
 
 # Every worker would warn of what is intended.
 for _name in ("math_verify.parser", "math_verify.grader"):
@@ -46,7 +64,6 @@ def compute_score(solution_str: str, ground_truth: Any, options: MathOptions) ->
     }
 
 
-@functools.cache
 def warm_up() -> None:
     """The parser and sympy load much on first use, which must not count against a response."""
     _judge(r"\frac{x^2}{2} + \sqrt{2}", "x + 1")
@@ -56,7 +73,7 @@ def _truth_text(truth: Any) -> str:
     if isinstance(truth, list | tuple):
         text = ", ".join(map(_truth_text, truth))
     elif isinstance(truth, float):
-        text = format(Decimal(str(truth)), "f")
+        text = "" if math.isnan(truth) else format(Decimal(str(truth)), "f")
     else:
         text = "" if truth is None else str(truth).rpartition("####")[2]
     box = last_box(text)
@@ -67,24 +84,27 @@ def _truth_text(truth: Any) -> str:
 
 
 def _tidy(text: str) -> str:
-    text = _THOUSANDS_MARK.sub("", re.sub(r"\\?\$|\\[()]", "", text).translate(_SYMBOLS))
-    text = re.sub(r"\u221a\s*(\d+|[a-z]|\([^()]*\))", r"\\sqrt{\1}", text)
-    text = re.sub(r"(?<![\\A-Za-z])pi(?![A-Za-z])", r"\\pi ", text)
+    text = text.translate(_SYMBOLS).strip()
+    for pattern, replacement in _REWRITES:
+        text = re.sub(pattern, replacement, text)
     return " ".join(text.split()).removesuffix(".")
 
 
 def _judge(answer: str, truth: str) -> tuple[bool, str]:
     """Whether the answer is right, and its canonical text."""
-    if "=" not in truth and not re.search(r"[<>;]|\\[lg]e|=.*,.*=", answer):
-        answer = re.split(r"=|\\approx", answer)[-1].strip() or answer
+    if "=" not in truth and (working := _WORKING.match(answer)):
+        answer = answer[working.end() :]
     whole, true_whole = _integer(answer), _integer(truth)
     if whole and true_whole:
         return whole == true_whole, whole
     parsed, true_parsed = _parse(whole or answer), _parse(true_whole or truth)
     correct = _words(answer) == _words(truth) or (
-        verify(true_parsed, parsed, timeout_seconds=None) and not _differ_in_value(true_parsed[0], parsed[0])
+        verify(true_parsed, parsed, allow_set_relation_comp=True, timeout_seconds=None)
+        and not _if_sympy_can(_differ_in_value, true_parsed[0], parsed[0])
     )
-    return correct, whole or (_canonical(parsed[0]) if parsed else None) or answer
+    if whole or not parsed or _PLAIN_WORDS.fullmatch(_words(answer)):
+        return correct, whole or _words(answer)
+    return correct, _if_sympy_can(_canonical, parsed[0]) or answer
 
 
 def _integer(text: str) -> str | None:
@@ -98,7 +118,7 @@ def _integer(text: str) -> str | None:
 
 def _words(text: str) -> str:
     plain = _STYLED.sub(r"\1", text).strip()
-    return plain.lower() if re.fullmatch(r"[A-Za-z ]{2,}", plain) else plain
+    return plain.lower() if _PLAIN_WORDS.fullmatch(plain) else plain
 
 
 @functools.lru_cache(maxsize=1024)
@@ -110,6 +130,8 @@ def _parse(latex: str) -> list[Any]:
 
 def _differ_in_value(first: Any, second: Any) -> bool:
     """math-verify's tolerances are absolute, so that it takes all tiny numbers for equal."""
+    if first == second:
+        return False
     if isinstance(first, sympy.Tuple) and isinstance(second, sympy.Tuple):
         return any(map(_differ_in_value, first, second))
     if isinstance(first, sympy.Eq) != isinstance(second, sympy.Eq):
@@ -132,14 +154,33 @@ def _differ_in_value(first: Any, second: Any) -> bool:
     return (abs(a - b) > tolerance * abs(a)) is sympy.true
 
 
-def _canonical(parsed: Any) -> str | None:
+def _canonical(parsed: Any) -> str:
     if isinstance(parsed, str):
         return _words(parsed)
+    if _is_vast(parsed):
+        return ""
+    exact = parsed.xreplace({one: sympy.Rational(str(one)) for one in parsed.atoms(sympy.Float)})
+    if percent := exact.atoms(sympy.UnevaluatedExpr):
+        return f"{exact.xreplace(dict.fromkeys(percent, 1))}%"
+    return " ".join(str(exact.doit()).split())
+
+
+def _is_vast(parsed: Any) -> bool:
+    """A right answer such as 2^{2023!} must not time out for the sake of its label."""
+    growing = (sympy.Pow, sympy.factorial)
+    sizes = [one.args[-1] for one in parsed.atoms(*growing)]
+    return any(
+        any(inner.args[-1] != -1 for inner in size.atoms(*growing))
+        or any(abs(number) > _LARGEST_EXPONENT for number in size.atoms(sympy.Integer))
+        for size in sizes
+    )
+
+
+def _if_sympy_can(function: Callable[..., T], *parsed: Any) -> T | None:
+    """A model can write more than sympy can evaluate or print. math-verify's verdict then stands."""
     try:
-        exact = parsed.xreplace({one: sympy.Rational(str(one)) for one in parsed.atoms(sympy.Float)})
-        if percent := exact.atoms(sympy.UnevaluatedExpr):
-            return f"{exact.xreplace(dict.fromkeys(percent, 1))}%"
-        return " ".join(str(exact.doit()).split())
-    except (ArithmeticError, AttributeError, NotImplementedError, RecursionError, TypeError, ValueError):
-        # sympy parses more than it can evaluate or print. This text is only a label, never the verdict.
+        return function(*parsed)
+    except MemoryError:
+        raise
+    except Exception:  # noqa: BLE001 (sympy's errors share no narrower base)
         return None
