@@ -33,8 +33,26 @@ class RewardError(RunError):
     """A reward function raised, or returned no finite number. The message holds its traceback."""
 
 
+class WorkerDied(RunError):
+    """A process ended without a word. What its peers raise at the same time is only the echo."""
+
+
+class OutOfMemory(RunError):
+    """A device or the host had no memory left."""
+
+
+class Starved(BadInput):
+    """Dynamic sampling finds too few groups to train on."""
+
+
 class Stopped(Exception):
     """Work was abandoned because the run was asked to stop."""
+
+
+def kind_of(error: BaseException) -> str:
+    """The word by which a failure is recorded."""
+    kinds = {BadInput: "bad input", OutOfMemory: "out of memory", WorkerDied: "worker died"}
+    return next((kind for cls, kind in kinds.items() if isinstance(error, cls)), "crash")
 
 
 class Faults:

@@ -125,8 +125,23 @@ class Group:
     def is_scored(self) -> bool:
         return all(episode.score is not None for episode in self.episodes)
 
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """A trajectory as the learner needs it. After the first two, arrays have one entry a sampled token."""
+
+    token_ids: Ints
+    loss_mask: Flags
+    sampler_log_probs: Floats
+    advantages: Floats | None = None
+    old_log_probs: Floats | None = None
+    reference_log_probs: Floats | None = None
+    singled_out: Flags | None = None
+
+    @classmethod
+    def of(cls, trajectory: Trajectory) -> Sample:
+        return cls(trajectory.token_ids, trajectory.loss_mask, trajectory.log_probs[trajectory.loss_mask])
+
     @property
-    def oldest_version(self) -> int | None:
-        """The policy version of its oldest sampled token."""
-        sampled = (episode.versions[episode.loss_mask] for episode in self.episodes)
-        return min((int(versions[0]) for versions in sampled if len(versions)), default=None)
+    def sampled_tokens(self) -> int:
+        return len(self.sampler_log_probs)

@@ -16,7 +16,7 @@ def save_tokenizer(folder, chat_template=CHAT_TEMPLATE):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    # Byte-level, as Qwen's is: transformers rebuilds a Qwen2 model's tokenizer that way whatever the files say.
+    # Byte-level, since transformers rebuilds a Qwen2 model's tokenizer that way whatever the files say.
     spelled = ALPHABET.replace(" ", "Ġ").replace("\n", "Ċ")
     vocabulary = {token: index for index, token in enumerate([*SPECIAL, *spelled])}
     backend = Tokenizer(models.BPE(vocabulary, []))

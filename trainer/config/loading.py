@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from trainer.config.fields import resolve_path
-from trainer.config.layers import Override, assign, locate, merge, parse_override, validate
-from trainer.config.rules import config_faults
-from trainer.config.schema import Config
+from trainer.config.fields import Section, resolve_path
+from trainer.config.layers import COMMAND_LINE, Override, assign, locate, merge, parse_override, validate
+from trainer.config.rules import config_faults, reward_faults
+from trainer.config.schema import Config, RewardConfig
 from trainer.config.yaml_text import Scalar, Tree, read_yaml
 from trainer.errors import BadInput
 
@@ -30,6 +30,21 @@ def resolve_config(
     if faults := [f"{locate(tree, key, file)}: {message}" for key, message in config_faults(config)]:
         raise BadInput(*faults)
     return config
+
+
+def load_reward_config(arguments: Sequence[str]) -> RewardConfig:
+    """From `reward.KEY=VALUE` arguments alone."""
+    tree: Tree = {}
+    for argument in arguments:
+        tree = assign(tree, *parse_override(argument, _RewardOnly), _RewardOnly)
+    reward = validate(tree, _RewardOnly, Path(COMMAND_LINE)).reward
+    if faults := [f"{key}: {message}" for key, message in reward_faults(reward)]:
+        raise BadInput(*faults)
+    return reward
+
+
+class _RewardOnly(Section):
+    reward: RewardConfig
 
 
 def _read_with_bases(chain: list[Path]) -> Tree:

@@ -2,11 +2,11 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trainer.config.layers import suggest
-from trainer.config.schema import Config
+from trainer.config.schema import Config, RewardConfig
 from trainer.user_code import names_a_file
 
 Fault = tuple[str, str]
@@ -86,18 +86,24 @@ def _size_faults(config: Config) -> Iterator[Fault]:
         yield "algorithm.cov_bounds", "the lower bound comes first"
 
 
+def reward_faults(reward: RewardConfig) -> Iterator[Fault]:
+    yield from _unknown("reward.function", reward.function, REWARDS)
+    for source, own in reward.by_source.items():
+        yield from _unknown(f"reward.by_source.{source}", own.function, REWARDS)
+
+
+def _unknown(key: str, name: str, built_in: Sequence[str]) -> Iterator[Fault]:
+    if not names_a_file(name) and name not in built_in:
+        yield key, f"{name!r} is neither built in nor FILE.py:FUNCTION; {suggest(name, built_in)}"
+
+
 def _name_faults(config: Config) -> Iterator[Fault]:
-    named = [
-        ("algorithm.advantage", config.algorithm.advantage, ADVANTAGES),
-        ("algorithm.loss", config.algorithm.loss, LOSSES),
-        ("reward.function", config.reward.function, REWARDS),
-        *((f"reward.by_source.{key}", own.function, REWARDS) for key, own in config.reward.by_source.items()),
-    ]
-    for key, name, built_in in named:
-        if (key, name) == ("algorithm.advantage", "gae"):
-            yield key, "gae needs a critic, which Baton does not train; try reinforce_plus_plus"
-        elif not names_a_file(name) and name not in built_in:
-            yield key, f"{name!r} is neither built in nor FILE.py:FUNCTION; {suggest(name, built_in)}"
+    if config.algorithm.advantage == "gae":
+        yield "algorithm.advantage", "gae needs a critic, which Baton does not train; try reinforce_plus_plus"
+    else:
+        yield from _unknown("algorithm.advantage", config.algorithm.advantage, ADVANTAGES)
+    yield from _unknown("algorithm.loss", config.algorithm.loss, LOSSES)
+    yield from reward_faults(config.reward)
     for key in config.rollout.vllm:
         if reason := OWNED_VLLM_KEYS.get(key.replace("-", "_")):
             yield f"rollout.vllm.{key}", f"Baton sets this itself: {reason}"

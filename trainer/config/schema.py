@@ -186,7 +186,7 @@ class AlgorithmConfig(Section):
     dynamic_sampling: bool = False
     """Whether groups whose accuracy is all the same are passed over, and others sampled instead."""
     max_filtered_batches: PositiveInt = 10
-    """With dynamic sampling, the run stops after this many batches' worth of groups in a row fail."""
+    """With dynamic sampling, the run stops once a step has passed over this many batches' worth of groups."""
     kl: KlConfig = KlConfig()
     importance: ImportanceConfig = ImportanceConfig()
 

@@ -1,0 +1,14 @@
+"""`python -m trainer`."""
+
+import sys
+
+from trainer.processes import block_stop_signals
+
+if __name__ == "__main__":
+    # Before any import starts a thread, which would not inherit the block.
+    if sys.argv[1:2] == ["train"]:
+        block_stop_signals()
+
+    from trainer.cli import main
+
+    main()

@@ -1,0 +1,144 @@
+"""The torch sampler's arithmetic: a KV cache whose rows come and go, and the draw of each token."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from hardware import Platform
+from trainer.backends.causal_lm import PackedAttention, hidden_states
+from trainer.rollout.sampler import Request, Sampling
+from trainer.seeds import derive_seed
+
+GROWTH_TOKENS = 128
+
+
+@dataclass(eq=False)
+class Row:
+    """A response in the making."""
+
+    request: Request
+    token_ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return len(self.request.token_ids) + len(self.token_ids)
+
+
+class Decoder:
+    """Row i of the cache belongs to `rows[i]`, and holds all of its tokens but the newest."""
+
+    def __init__(self, lm: Any, platform: Platform, device: torch.device) -> None:
+        self.rows: list[Row] = []
+        self._lm, self._platform, self._device = lm, platform, device
+        self._cache: dict[Hashable, Tensor] = {}
+        """For each layer, [key or value, rows, heads, tokens, head size]."""
+
+    @torch.no_grad()
+    def admit(self, rows: Sequence[Row]) -> None:
+        """Gives each new row its first token. Rows that start alike are computed once."""
+        first = len(self.rows)
+        self.rows += rows
+        slots: dict[bytes, list[int]] = {}
+        for slot, row in enumerate(rows, first):
+            slots.setdefault(row.request.token_ids.tobytes(), []).append(slot)
+        starts = [self.rows[alike[0]].request.token_ids for alike in slots.values()]
+        lengths = [len(start) for start in starts]
+        packed = PackedAttention(lengths, self._platform, self._device)
+
+        def attend(layer: Hashable, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            cache = self._room(layer, value, max(lengths))
+            for alike, part in zip(slots.values(), torch.stack([key, value]).split(lengths, 1), strict=True):
+                cache[:, alike, :, : part.shape[1]] = part.transpose(1, 2)[:, None].to(cache.dtype)
+            return packed(layer, query, key, value, scale)
+
+        token_ids = torch.from_numpy(np.concatenate(starts)).to(self._device, torch.int64)
+        hidden = hidden_states(self._lm, token_ids, packed.positions, attend)
+        last = {
+            slot: end - 1
+            for alike, end in zip(slots.values(), accumulate(lengths), strict=True)
+            for slot in alike
+        }
+        self._extend(rows, hidden[[last[slot] for slot in range(first, len(self.rows))]])
+
+    @torch.no_grad()
+    def advance(self) -> None:
+        """Gives every row one more token."""
+        count, longest = len(self.rows), max(row.length for row in self.rows)
+        slots = torch.arange(count, device=self._device)
+        positions = torch.tensor([row.length - 1 for row in self.rows], device=self._device)
+        visible = (torch.arange(longest, device=self._device) <= positions[:, None])[:, None, None]
+
+        def attend(layer: Hashable, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            keys, values = self._room(layer, value, longest)[:, :count, :, :longest]
+            keys[slots, :, positions], values[slots, :, positions] = key.to(keys.dtype), value
+            # The query heads that share a key head stand where the query's tokens usually do.
+            grouped = query.reshape(count, key.shape[1], -1, query.shape[2]).to(keys.dtype)
+            return scaled_dot_product_attention(grouped, keys, values, visible, scale=scale).reshape(
+                query.shape
+            )
+
+        token_ids = torch.tensor([row.token_ids[-1] for row in self.rows], device=self._device)
+        self._extend(self.rows, hidden_states(self._lm, token_ids, positions, attend))
+
+    def remove(self, row: Row) -> None:
+        """The last row moves into the gap, so that the living rows stay together."""
+        slot, last = self.rows.index(row), self.rows.pop()
+        if last is not row:
+            self.rows[slot] = last
+            for cache in self._cache.values():
+                cache[:, slot, :, : last.length] = cache[:, len(self.rows), :, : last.length]
+        if not self.rows:
+            self._cache.clear()
+
+    def clear(self) -> None:
+        self.rows.clear()
+        self._cache.clear()
+
+    def _room(self, layer: Hashable, like: Tensor, tokens: int) -> Tensor:
+        old = self._cache.get(layer)
+        if old is not None and old.shape[1] >= len(self.rows) and old.shape[3] >= tokens:
+            return old
+        longest = max(row.length for row in self.rows)
+        new = like.new_zeros(2, len(self.rows), like.shape[1], longest + GROWTH_TOKENS, like.shape[2])
+        if old is not None:
+            kept = old[:, : len(self.rows), :, :longest]
+            new[:, : kept.shape[1], :, : kept.shape[3]] = kept
+        self._cache[layer] = new
+        return new
+
+    def _extend(self, rows: Sequence[Row], hidden: Tensor) -> None:
+        logits = self._lm.get_output_embeddings()(hidden).float()
+        generator = torch.Generator(self._device)
+        draws = [
+            draw(own, row.request.sampling, generator.manual_seed(derive_seed(row.request.seed, row.length)))
+            for row, own in zip(rows, logits, strict=True)
+        ]
+        token_ids, log_probs = (torch.stack(column).tolist() for column in zip(*draws, strict=True))
+        for row, token_id, log_prob in zip(rows, token_ids, log_probs, strict=True):
+            row.token_ids.append(token_id)
+            row.log_probs.append(log_prob)
+
+
+def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """A token, and its log-prob in the distribution that it was drawn from."""
+    log_probs = (logits / (sampling.temperature or 1.0)).log_softmax(-1)
+    if sampling.top_k or sampling.top_p < 1:
+        top, order = log_probs.topk(min(sampling.top_k or len(logits), len(logits)))
+        probs = top.softmax(-1)
+        top = top.masked_fill(probs.cumsum(-1) - probs >= sampling.top_p, -torch.inf)
+        log_probs = torch.full_like(logits, -torch.inf).scatter(0, order, top.log_softmax(-1))
+    scores = log_probs
+    if sampling.temperature:
+        # Gumbel noise: unlike a point on the cumulative distribution, rounding very rarely changes its winner.
+        # In fp32 the noise would end near 17, and the rarest tokens could never be drawn.
+        uniform = torch.rand(len(logits), generator=generator, device=logits.device, dtype=torch.float64)
+        scores = log_probs - uniform.log_().neg_().log_()
+    token = scores.argmax()
+    return token, log_probs[token]

@@ -1,0 +1,226 @@
+"""The `TrainEngine` on FSDP2: fp32 master weights, sharded over the ranks."""
+
+import asyncio
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor
+
+from hardware import Platform
+from trainer.backends.causal_lm import load_causal_lm, named_weights
+from trainer.backends.packed_policy import PackedPolicy
+from trainer.backends.shards import load_shards, save_shards
+from trainer.checkpoint.manifest import OPTIMIZER, WEIGHTS, FileRecords
+from trainer.config import Config
+from trainer.errors import BadInput, Stopped
+from trainer.learner.engine import Loss, MicroBatch, PassResult, TokenOutputs
+from trainer.learner.objective import unflatten
+from trainer.model_checks import refusal
+from trainer.stop import Heartbeat
+from trainer.types import Sample
+from trainer.weights import Route, checksum, fill_buckets
+
+COLLECTIVE_TIMEOUT = timedelta(hours=2)
+"""Longer than the supervisor's patience, which leaves stack dumps where this leaves none."""
+
+FILLER = Sample(np.zeros(2, np.int32), np.array([False, True]), np.zeros(1, np.float32))
+"""Runs in place of an empty micro-batch, since every rank must take part in each layer's collectives."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place among the learner's."""
+
+    platform: Platform
+    device_index: int = 0
+    rank: int = 0
+    world_size: int = 1
+    store_address: tuple[str, int] | None = None
+
+    def join(self) -> torch.device:
+        device = self.platform.claim(self.device_index)
+        if not dist.is_initialized():
+            store = dist.TCPStore(*self.store_address) if self.store_address else dist.HashStore()
+            backend = self.platform.collective_backend
+            dist.init_process_group(
+                backend, store=store, rank=self.rank, world_size=self.world_size, timeout=COLLECTIVE_TIMEOUT
+            )
+        return device
+
+
+class FsdpEngine:
+    def __init__(self, config: Config, seat: Seat, trainable: bool, heartbeat: Heartbeat) -> None:
+        self._config, self._seat, self._heartbeat = config, seat, heartbeat
+        self._device = seat.join()
+        self._dtype: torch.dtype = getattr(torch, seat.platform.compute_dtype)
+        self._policy = self._shard(trainable)
+        self._weights = named_weights(self._policy.lm)
+        self._optimizer = self._make_optimizer() if trainable else None
+        self._interrupted = threading.Event()
+        # A save goes on beside training, so it needs collectives of its own.
+        self._save_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="save")
+        self._saving: Future[FileRecords] | None = None
+        if reason := self._policy.packing_fault():
+            raise BadInput(refusal(config.model.path, self._policy.lm.config.model_type, reason))
+
+    def _shard(self, trainable: bool) -> PackedPolicy:
+        platform = self._seat.platform
+        # In its stored precision the model is only mapped into memory, and a layer at a time is made whole.
+        policy = PackedPolicy(load_causal_lm(self._config.model, "auto"), platform, self._device)
+        policy.requires_grad_(trainable)
+        recompute = self._config.trainer.gradient_checkpointing
+        if trainable and (platform.is_accelerator if recompute is None else recompute):
+            policy.recompute_activations()
+        mesh = init_device_mesh(platform.name, (self._seat.world_size,))
+        precision = MixedPrecisionPolicy(param_dtype=self._dtype, reduce_dtype=torch.float32)
+        for module in (*policy.layers(), policy):
+            for parameter in module.parameters():
+                if not isinstance(parameter, DTensor):
+                    parameter.data = parameter.data.to(torch.float32 if trainable else self._dtype, copy=True)
+            fully_shard(module, mesh=mesh, mp_policy=precision)
+        register_fsdp_forward_method(policy, "plain_log_probs")
+        return policy
+
+    def _make_optimizer(self) -> torch.optim.AdamW:
+        options, parameters = self._config.optim, list(self._policy.parameters())
+        optimizer = torch.optim.AdamW(
+            parameters, betas=options.betas, weight_decay=options.weight_decay, fused=True
+        )
+        # Made now, the state has the same shape in every checkpoint, and its memory is claimed before vLLM's.
+        for parameter in parameters:
+            optimizer.state[parameter] = {
+                "step": torch.zeros((), device=self._device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+        return optimizer
+
+    @torch.no_grad()
+    def forward(self, micro_batches: Sequence[MicroBatch]) -> PassResult:
+        log_probs = []
+        for samples, outputs in self._passes(micro_batches):
+            log_probs += unflatten(outputs.log_probs, samples) if samples else []
+        return PassResult(log_probs, {})
+
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Loss) -> PassResult:
+        log_probs = []
+        metrics: dict[str, float] = defaultdict(float)
+        for samples, outputs in self._passes(micro_batches):
+            if not samples:
+                (outputs.log_probs.sum() * 0).backward()
+                continue
+            value, parts = loss(outputs, samples)
+            # FSDP averages over the ranks, and the loss's parts are meant to add up.
+            (value * self._seat.world_size).backward()
+            log_probs += unflatten(outputs.log_probs, samples)
+            for name, part in parts.items():
+                metrics[name] += float(part)
+        return PassResult(log_probs, dict(metrics))
+
+    def _passes(self, micro_batches: Sequence[MicroBatch]) -> Iterator[tuple[MicroBatch, TokenOutputs]]:
+        for samples in micro_batches:
+            # The ranks hear of a stop at different moments, and must leave at the same micro-batch.
+            stopping = torch.tensor(int(self._interrupted.is_set()))
+            dist.all_reduce(stopping)
+            if stopping:
+                self._policy.zero_grad()
+                raise Stopped
+            sequences, masks = zip(*((s.token_ids, s.loss_mask) for s in samples or [FILLER]), strict=True)
+            yield samples, TokenOutputs(*self._policy(sequences, masks, self._config.rollout.temperature))
+            self._heartbeat.beat()
+
+    def step(self, lr: float) -> float:
+        assert self._optimizer is not None
+        norm = torch.nn.utils.clip_grad_norm_(self._sharded_parameters(), self._config.optim.max_grad_norm)
+        size = float(_whole(norm))
+        if math.isfinite(size):
+            self._optimizer.param_groups[0]["lr"] = lr
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return size
+
+    def _sharded_parameters(self) -> list[Tensor]:
+        self._reshard()
+        return list(self._policy.parameters())
+
+    def _reshard(self) -> None:
+        """After a pass without a backward, FSDP keeps the outer parameters whole, and would not see them change."""
+        assert isinstance(self._policy, FSDPModule)
+        self._policy.reshard()
+
+    async def interrupt(self) -> None:
+        self._interrupted.set()
+
+    def release_memory(self) -> int:
+        self._reshard()
+        self._seat.platform.release_memory()
+        return self._seat.platform.take_peak_bytes()
+
+    @torch.no_grad()
+    def send_weights(self, route: Route) -> dict[str, int]:
+        # Matrices, because at a small learning rate a norm's weights never move in bf16.
+        layers = self._policy.layers()
+        names = {id(module): name for name, module in self._policy.lm.named_modules()}
+        witnesses = tuple(f"{names[id(layers[index])]}." for index in (0, len(layers) // 2, -1))
+        checksums = {}
+
+        def gathered() -> Iterator[tuple[str, Tensor]]:
+            for name, shard in self._weights.items():
+                tensor = _whole(shard.to(self._dtype)) if isinstance(shard, DTensor) else shard
+                if self._seat.rank == 0 and tensor.ndim == 2 and name.startswith(witnesses):
+                    checksums[name] = checksum(tensor)
+                yield name, tensor
+
+        if self._seat.rank == 0:
+            route.send(fill_buckets(gathered()))
+        else:
+            for _ in gathered():
+                pass
+        self._seat.platform.release_memory()
+        return checksums
+
+    def sees(self, path: Path) -> bool:
+        return path.exists()
+
+    def _state(self) -> dict[str, dict[str, Tensor]]:
+        state = {WEIGHTS: {name: tensor.detach() for name, tensor in self._weights.items()}}
+        if self._optimizer is not None:
+            state[OPTIMIZER] = {
+                f"{name}.{key}": tensor
+                for name, parameter in self._weights.items()
+                for key, tensor in self._optimizer.state.get(parameter, {}).items()
+            }
+        return state
+
+    def begin_save(self, folder: Path) -> None:
+        copy = {
+            part: {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+            for part, tensors in self._state().items()
+        }
+        self._saving = self._writer.submit(save_shards, copy, folder, self._save_group)
+
+    async def finish_save(self) -> FileRecords:
+        assert self._saving is not None
+        return await asyncio.wrap_future(self._saving)
+
+    def load(self, folder: Path) -> None:
+        self._reshard()
+        for part, tensors in self._state().items():
+            load_shards(tensors, folder / part, self._save_group)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,75 @@
+"""The module that FSDP wraps: packed samples in, the log-probs of their sampled tokens out."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from hardware import Platform
+from trainer.backends.causal_lm import ATTENTION, PackedAttention, hidden_states
+from trainer.learner.log_probs import chunked_log_probs
+from trainer.types import Flags, Ints
+
+PROBE_TOKENS = 12
+PROBE_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25}
+"""For the mean gap in log-probs. Rounding in bf16 leaves room only to catch gross faults."""
+
+
+class PackedPolicy(nn.Module):
+    def __init__(self, lm: Any, platform: Platform, device: torch.device) -> None:
+        super().__init__()
+        self.lm = lm
+        self._platform = platform
+        self._device = device
+
+    def layers(self) -> nn.ModuleList:
+        stacks = (module for module in self.lm.base_model.modules() if isinstance(module, nn.ModuleList))
+        return max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()))
+
+    def recompute_activations(self) -> None:
+        """Gradient checkpointing. The model's own works only in training mode, which would turn dropout on."""
+        for layer in self.layers():
+            layer.forward = functools.partial(
+                checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False
+            )
+
+    def forward(
+        self, sequences: Sequence[Ints], masks: Sequence[Flags], temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """The log-prob and the entropy of each token whose mask is set. A first token's never is."""
+        token_ids = torch.from_numpy(np.concatenate(sequences)).to(self._device, torch.int64)
+        sampled = torch.from_numpy(np.flatnonzero(np.concatenate(masks))).to(self._device)
+        attention = PackedAttention([len(sequence) for sequence in sequences], self._platform, self._device)
+        hidden = hidden_states(self.lm, token_ids, attention.positions, attention)
+        head = self.lm.get_output_embeddings()
+        return chunked_log_probs(hidden[sampled - 1], head.weight, head.bias, token_ids[sampled], temperature)
+
+    def plain_log_probs(self, sequence: Ints) -> Tensor:
+        """By the model's own forward pass and attention."""
+        token_ids = torch.from_numpy(sequence).to(self._device, torch.int64)
+        self.lm.set_attn_implementation("eager")
+        try:
+            logits: Tensor = self.lm(input_ids=token_ids[None], use_cache=False).logits[0, :-1]
+        finally:
+            self.lm.set_attn_implementation(ATTENTION)
+        return logits.float().log_softmax(-1).gather(1, token_ids[1:, None])[:, 0]
+
+    @torch.no_grad()
+    def packing_fault(self) -> str | None:
+        """Tries packing on the real weights, for the architectures that no rule about configs foresaw."""
+        first, other, second = np.random.default_rng(0).integers(3, 40, (3, PROBE_TOKENS), dtype=np.int32)
+        masks = [np.zeros(PROBE_TOKENS, bool), np.arange(PROBE_TOKENS) > 0]
+        try:
+            packed, _ = self([first, second], masks, 1.0)
+        except NotImplementedError as error:
+            return str(error)
+        tolerance = PROBE_TOLERANCE[self._platform.compute_dtype]
+        if (packed - self([other, second], masks, 1.0)[0]).abs().mean() > tolerance / 10:
+            return "sequences that are packed together affect each other"
+        if not (gap := float((packed - self.plain_log_probs(second)).abs().mean())) <= tolerance:
+            return f"packed, its log-probs differ from those of its own forward pass by {gap:.2g}"
+        return None

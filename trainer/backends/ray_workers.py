@@ -1,0 +1,140 @@
+"""Workers as Ray actors. The cluster is the job's own, so Baton places them and Ray only hosts them."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import psutil
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from hardware import Platform
+from trainer.errors import BadInput, RunError, Stopped, WorkerDied
+from trainer.processes import offer_stacks
+from trainer.ray_cluster import LOOPBACK, RayNode, ray_variables, require_tokens, write_token
+from trainer.scratch import scratch_folder
+from trainer.stop import StopRequest
+from trainer.variables import set_variables
+from trainer.workers import Host
+
+MAX_CONCURRENT_CALLS = 1_000_000
+"""Every response of a batch is a call, and an interrupt must not queue behind them."""
+REGISTER_SECONDS = 60
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    name: str
+    ip: str
+    devices: int
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """Returned instead of raised, so that Ray doesn't wrap the error in its own story."""
+
+    error: Exception
+
+
+class _Actor:
+    def __init__(self, role: str, home: str) -> None:
+        # Ray's own processes have an empty home.
+        os.environ["HOME"] = home
+        offer_stacks(role)
+        self._host = Host(role)
+
+    async def run(self, name: str, method: Any, *arguments: Any) -> Any:
+        try:
+            return await self._host.run(name, method, *arguments)
+        except (BadInput, RunError, Stopped) as error:
+            return _Failure(error)
+
+
+class RayWorker:
+    def __init__(self, role: str, node: Node) -> None:
+        self.label = f"{role} on {node.name}"
+        on_node = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        actor = ray.remote(_Actor).options(
+            num_cpus=0, max_concurrency=MAX_CONCURRENT_CALLS, scheduling_strategy=on_node
+        )
+        self._actor = actor.remote(role, os.environ.get("HOME", "/"))
+
+    def submit(self, name: str, method: str | Callable[..., Any], *arguments: Any) -> Future[Any]:
+        reply: Future[Any] = Future()
+        reply.set_running_or_notify_cancel()
+
+        def settle(call: Future[Any]) -> None:
+            if isinstance(error := call.exception(), ray.exceptions.RayActorError):
+                reply.set_exception(
+                    WorkerDied(f"{self.label} died: it was killed, crashed or lost its node\n{error}")
+                )
+            elif error:
+                reply.set_exception(RunError(f"{self.label}: {error}"))
+            elif isinstance(result := call.result(), _Failure):
+                reply.set_exception(result.error)
+            else:
+                reply.set_result(result)
+
+        self._actor.run.remote(name, method, *arguments).future().add_done_callback(settle)
+        return reply
+
+    def share(self, value: R) -> R:
+        reference: R = ray.put(value)
+        return reference
+
+
+@contextlib.contextmanager
+def connect(address: str, platform: Platform, devices: int) -> Iterator[list[Node]]:
+    """Yields the nodes, the head first."""
+    head_ip = address.rpartition(":")[0]
+    ray.init(address=address, _node_ip_address=head_ip, logging_level=logging.ERROR)
+    try:
+        deadline = time.monotonic() + REGISTER_SECONDS
+        while sum(node.devices for node in _nodes(platform)) < devices:
+            if time.monotonic() > deadline:
+                found = ", ".join(f"{node.devices} on {node.name}" for node in _nodes(platform))
+                raise RunError(f"the job has {devices} devices, but Ray knows only of {found}")
+            time.sleep(0.2)
+        yield sorted(_nodes(platform), key=lambda node: (node.ip != head_ip, node.name))
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def private_cluster(platform: Platform, devices: int, stop: StopRequest) -> Iterator[str]:
+    """One on this machine, for a trainer that no runner started. Yields its address."""
+    require_tokens()
+    cores = len(os.sched_getaffinity(0))
+    with scratch_folder() as scratch:
+        write_token(scratch / "token")
+        set_variables(os.environ, ray_variables(LOOPBACK, scratch / "token") | platform.job_variables(None))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(cores // devices, 1)))
+        node = RayNode(platform, LOOPBACK, devices, cores, psutil.virtual_memory().available, scratch)
+        head = psutil.Process(node.start(None, stop.check).pid)
+        try:
+            yield node.head_address()
+        finally:
+            for process in (*head.children(recursive=True), head):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+def _nodes(platform: Platform) -> list[Node]:
+    return [
+        Node(
+            node["NodeID"],
+            node["NodeManagerHostname"],
+            node["NodeManagerAddress"],
+            int(node["Resources"].get(platform.ray_resource, 0)),
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    ]

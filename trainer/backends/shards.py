@@ -1,0 +1,97 @@
+"""Tensors on disk, through `torch.distributed.checkpoint`, so that any number of ranks can read them."""
+
+import pickle
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+
+from trainer.checkpoint.manifest import FileRecords, record_files
+from trainer.errors import BadInput, RunError
+
+INDEX = ".metadata"
+
+_INDEX_CLASSES = {
+    "torch.distributed.checkpoint.metadata": {
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorStorageMetadata",
+        "ChunkStorageMetadata",
+        "TensorProperties",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
+}
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """The index is a pickle, and must be able to run nothing. Tensors are read with `weights_only`."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib" and name == "PosixPath":
+            return Path
+        if name not in _INDEX_CLASSES.get(module, ()):
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which no checkpoint needs")
+        return super().find_class(module, name)
+
+
+class _Reader(dcp.FileSystemReader):
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        file = Path(self.path, INDEX)
+        with file.open("rb") as stream:
+            try:
+                index: dcp.Metadata = _IndexUnpickler(stream).load()
+            except pickle.UnpicklingError as error:
+                raise BadInput(f"{file} is refused: {error}") from error
+        return index
+
+
+def save_shards(parts: Mapping[str, dict[str, Tensor]], folder: Path, group: Any) -> FileRecords:
+    """Each part goes in a folder of its name. Returns the files that this rank wrote."""
+    rank, files = dist.get_rank(group), []
+    for part, tensors in parts.items():
+        writer = dcp.FileSystemWriter(folder / part, sync_files=True, per_thread_copy_ahead=0, overwrite=True)
+        try:
+            dcp.save(tensors, storage_writer=writer, process_group=group)
+        except CheckpointException as error:
+            raise RunError(_first_cause(error)) from None
+        files += (folder / part).glob(f"__{rank}_*")
+        files += [folder / part / INDEX] if rank == 0 else []
+    return record_files(folder, files)
+
+
+def load_shards(tensors: dict[str, Tensor], folder: Path, group: Any = None) -> None:
+    """In place. Without a group, one process reads it all."""
+    reader = _Reader(folder)
+    saved = reader.read_metadata().state_dict_metadata
+    shapes = {
+        name: entry.size for name, entry in saved.items() if isinstance(entry, dcp.TensorStorageMetadata)
+    }
+    wanted = {name: tensor.shape for name, tensor in tensors.items()}
+    if odd := sorted(
+        name for name in {*saved, *wanted} if name not in shapes or shapes[name] != wanted.get(name)
+    ):
+        raise BadInput(f"{folder} is of another model: {odd[0]} is missing on one side, or has another shape")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.load(tensors, storage_reader=reader, process_group=group, no_dist=group is None)
+    except CheckpointException as error:
+        raise RunError(f"could not read {folder}: {_first_cause(error)}") from None
+
+
+def _first_cause(error: CheckpointException) -> str:
+    """torch's writer hides the system's error behind one about its position in the file."""
+    rank, (cause, _) = min(error.failures.items())
+    while not isinstance(cause, OSError) and cause.__context__:
+        cause = cause.__context__
+    return f"rank {rank}: {cause}"

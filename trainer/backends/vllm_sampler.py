@@ -1,0 +1,155 @@
+"""The `Sampler` on vLLM's `AsyncLLM`."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Sequence
+from multiprocessing import resource_tracker
+from typing import Any
+
+from hardware import Platform
+from trainer.config import Config
+from trainer.config.layers import suggest
+from trainer.errors import BadInput, RunError
+from trainer.processes import block_stop_signals
+from trainer.rollout.sampler import NO_VERSION, Completion, Receipt, Request
+from trainer.seeds import derive_seed
+from trainer.variables import set_variables
+from trainer.weights import Bucket
+
+SHARED_MEMORY_UTILIZATION = 0.6
+"""The learner's weights and optimizer stay on a shared device while vLLM is awake."""
+HOST_CACHE_BYTES = 2**30
+"""Left alone, every replica would take most of the host's memory for its KV cache."""
+
+
+def engine_arguments(config: Config, platform: Platform) -> dict[str, Any]:
+    rollout, shared = config.rollout, config.rollout.devices == "shared"
+    defaults: dict[str, Any] = {"enable_prefix_caching": True, "disable_log_stats": True}
+    if not platform.is_accelerator:
+        defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": HOST_CACHE_BYTES}
+    elif shared:
+        defaults["gpu_memory_utilization"] = SHARED_MEMORY_UTILIZATION
+    if rollout.max_concurrent_responses:
+        defaults["max_num_seqs"] = rollout.max_concurrent_responses
+    if rollout.tensor_parallel > 1:
+        defaults["distributed_executor_backend"] = "mp"
+    return {
+        **defaults,
+        **{key.replace("-", "_"): value for key, value in rollout.vllm.items()},
+        "model": config.model.path,
+        "trust_remote_code": config.model.trust_remote_code,
+        "dtype": platform.compute_dtype,
+        # The first update brings every weight, so reading the files would be wasted.
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "max_model_len": config.max_sequence_tokens,
+        "tensor_parallel_size": rollout.tensor_parallel,
+        "enable_sleep_mode": shared and platform.sleep_level > 0,
+        "worker_extension_cls": "trainer.backends.vllm_receiver.WeightReceiver",
+    }
+
+
+class VllmSampler:
+    def __init__(
+        self, config: Config, platform: Platform, devices: Sequence[int], end_tokens: frozenset[int]
+    ) -> None:
+        set_variables(os.environ, platform.sampler_variables(devices, os.environ))
+        os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        # Starting the tracker lifts the block on TERM, and vLLM's processes would inherit that.
+        resource_tracker.ensure_running()
+        block_stop_signals()
+        # vLLM reads its environment as it is imported.
+        import vllm
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        arguments = engine_arguments(config, platform)
+        known = [field.name for field in dataclasses.fields(vllm.AsyncEngineArgs)]
+        if unknown := [key for key in arguments if key not in known]:
+            raise BadInput(
+                *(f"rollout.vllm.{key}: vLLM has no such option; {suggest(key, known)}" for key in unknown)
+            )
+        self._engine = AsyncLLM.from_engine_args(vllm.AsyncEngineArgs(**arguments))
+        self._end_tokens = sorted(end_tokens)
+        self._sleep_level = platform.sleep_level
+        self._is_asleep = False
+        self._version = NO_VERSION
+        self._request_ids = map(str, itertools.count())
+        self._running: set[str] = set()
+        # Buckets reach vLLM's workers through memory without a name, which no kill can leave behind.
+        self._bucket = os.fdopen(os.memfd_create("baton-bucket"), "wb")
+
+    async def generate(self, request: Request) -> Completion:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        sampling = request.sampling
+        parameters = SamplingParams(
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k or 0,
+            max_tokens=request.max_new_tokens,
+            seed=derive_seed(request.seed, len(request.token_ids)),
+            stop_token_ids=self._end_tokens,
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        request_id, prompt = next(self._request_ids), {"prompt_token_ids": request.token_ids.tolist()}
+        self._running.add(request_id)
+        try:
+            outputs = [output async for output in self._engine.generate(prompt, parameters, request_id)]
+        finally:
+            self._running.discard(request_id)
+        result = outputs[-1].outputs[0]
+        if result.finish_reason not in ("stop", "length", "abort"):
+            raise RuntimeError(f"vLLM ended a request with {result.finish_reason!r}")
+        token_ids = list(result.token_ids)
+        log_probs = [top[token].logprob for token, top in zip(token_ids, result.logprobs or (), strict=True)]
+        finish = None if result.finish_reason == "abort" else result.finish_reason
+        return Completion(token_ids, log_probs, self._version, finish)
+
+    async def interrupt(self) -> None:
+        await self._engine.abort(list(self._running))
+
+    async def sleep(self) -> None:
+        self._version = NO_VERSION
+        if self._sleep_level and not self._is_asleep:
+            await self._engine.sleep(level=self._sleep_level)
+            self._is_asleep = True
+
+    async def begin_update(self) -> None:
+        self._version = NO_VERSION
+        if self._is_asleep:
+            await self._engine.wake_up(tags=["weights"])
+        await self._engine.collective_rpc("baton_begin_update")
+
+    async def load_bucket(self, bucket: Bucket) -> None:
+        self._bucket.seek(0)
+        self._bucket.write(bucket.data.data)
+        self._bucket.flush()
+        file = f"/proc/{os.getpid()}/fd/{self._bucket.fileno()}"
+        await self._engine.collective_rpc(
+            "baton_load_bucket", args=(file, [list(piece) for piece in bucket.pieces])
+        )
+
+    async def finish_update(self, version: int, witnesses: Sequence[str]) -> Receipt:
+        if self._is_asleep:
+            await self._engine.wake_up(tags=["kv_cache"])
+            self._is_asleep = False
+        shards = await self._engine.collective_rpc("baton_finish_update", args=(list(witnesses),))
+        if missing := sorted({name for shard in shards for name in shard["missing"]}):
+            raise RunError(f"the learner's weights left {len(missing)} of vLLM's unset, such as {missing[0]}")
+        if await self._engine.reset_prefix_cache() is False:
+            raise RunError("vLLM kept its prefix cache, which was computed with older weights")
+        self._version = version
+        return Receipt(
+            version, {name: [shard["checksums"][name] for shard in shards] for name in shards[0]["checksums"]}
+        )
+
+    async def close(self) -> None:
+        self._bucket.close()
+        # Its processes are deaf to TERM, so there is nothing to wait for before they are killed.
+        self._engine.shutdown(timeout=0)

@@ -1,0 +1,162 @@
+"""Puts the parts together for each of the trainer's commands. Only this module imports the backends."""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from trainer.algorithms.advantages import ESTIMATORS
+from trainer.algorithms.losses import LOSSES
+from trainer.backends.export import export_model
+from trainer.backends.team import Hiring, Machines
+from trainer.checkpoint.saver import Saver
+from trainer.checkpoint.shelf import Checkpoint, find_resumable
+from trainer.checkpoint.staging import Staging
+from trainer.config import Config
+from trainer.data import PromptStream
+from trainer.errors import BadInput
+from trainer.inputs import Inputs, load_inputs
+from trainer.journal import Journal, rewind_journal
+from trainer.learner.objective import pick
+from trainer.learner.update import Learner
+from trainer.loop import Loop
+from trainer.opening import open_run, restore_progress
+from trainer.progress import Metrics, PoolState
+from trainer.rollout.environment import OverlongPenalty, SingleTurn
+from trainer.rollout.pool import Assignment, Recipe, RolloutPool
+from trainer.rollout.rewards import Grader
+from trainer.rollout.sampler import Sampling
+from trainer.run_folder import RunFolder, write_json
+from trainer.seeds import derive_seed
+from trainer.stop import Heartbeat, StopRequest
+from trainer.tracker import Tracker
+from trainer.validation import Validator, validation_metrics
+
+log = logging.getLogger(__name__)
+
+
+async def train(
+    config: Config,
+    run: RunFolder,
+    machines: Machines,
+    stop: StopRequest,
+    heartbeat: Heartbeat,
+    accept_changes: bool = False,
+) -> None:
+    """`config` has local sources. Whatever can be wrong with the input shows before a model loads."""
+    pick(config.algorithm.advantage, ESTIMATORS)
+    pick(config.algorithm.loss, LOSSES)
+    async with contextlib.AsyncExitStack() as stack:
+        grader = await stack.enter_async_context(Grader(config.reward))
+        inputs = await stop.abandoning(asyncio.to_thread(load_inputs, config))
+        log.info("%s", "\n".join(inputs.train.report.lines()))
+        record = open_run(run, config, accept_changes)
+        staging = Staging(run)
+        checkpoint = await stop.abandoning(asyncio.to_thread(find_resumable, staging))
+        steps = config.trainer.total_steps(len(inputs.train.prompts))
+        progress = restore_progress(checkpoint, record, config, steps)
+        rewind_journal(staging, progress.step, progress.is_logged)
+        heartbeat.beat()
+        if progress.step < steps or progress.batch or not progress.is_logged:
+            team = await stack.enter_async_context(
+                Hiring(config, machines, inputs.end_tokens, heartbeat, stop).team()
+            )
+            await team.policy.require_shared(staging.path)
+            if checkpoint and checkpoint.weights_path:
+                await stop.abandoning(team.policy.load(checkpoint.weights_path))
+            trackers = [Tracker(config, run, progress.run_id) for _ in set(config.logging.trackers)]
+            journal = stack.enter_context(
+                contextlib.closing(Journal(config.logging, staging, inputs, trackers, steps))
+            )
+            saver = Saver(config, staging, team.policy, machines.platform.compute_dtype, progress, checkpoint)
+            environment = _environment(inputs, grader)
+            pool = RolloutPool(_recipe(config, inputs, environment), progress.pool, team.replicas, stop)
+            learner = Learner(config, team.policy, team.reference)
+            validator = Validator(config, inputs, environment, team.replicas, stop)
+            devices = machines.nodes * machines.devices_per_node
+            log.info("Ready at step %d of %d.", progress.step, steps)
+            await Loop(
+                config,
+                steps,
+                devices,
+                progress,
+                pool,
+                team.replicas,
+                learner,
+                validator,
+                journal,
+                saver,
+                stop,
+            ).run()
+            checkpoint = saver.newest
+    assert checkpoint is not None
+    if run.exported_step() != progress.step:
+        draft = staging.path / run.model.name
+        _write_model(checkpoint, draft, None, config.model.trust_remote_code)
+        staging.commit(draft, run.model)
+    log.info("Finished at step %d. The model is in %s", progress.step, run.model)
+
+
+async def evaluate(
+    config: Config, checkpoint: Checkpoint | None, machines: Machines, stop: StopRequest
+) -> Metrics:
+    if not config.validation.sets:
+        raise BadInput("validation.sets: there is nothing to evaluate on; try validation.sets.test.data=FILE")
+    async with Grader(config.reward) as grader:
+        inputs = load_inputs(config)
+        async with Hiring(
+            config, machines, inputs.end_tokens, Heartbeat(None), stop, for_training=False
+        ).team() as team:
+            if checkpoint and checkpoint.weights_path:
+                await team.policy.load(checkpoint.weights_path)
+            await team.replicas.publish(0, team.policy.send_weights)
+            validator = Validator(config, inputs, _environment(inputs, grader), team.replicas, stop)
+            return validation_metrics(await validator.run(PoolState()))
+
+
+def export(checkpoint: Checkpoint, target: Path, dtype: str | None, trust_remote_code: bool) -> None:
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise BadInput(f"{target} exists; name a new or empty folder")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=target.parent))
+    try:
+        _write_model(checkpoint, scratch / "model", dtype, trust_remote_code)
+        (scratch / "model").rename(target)
+    finally:
+        shutil.rmtree(scratch)
+
+
+def _write_model(checkpoint: Checkpoint, folder: Path, dtype: str | None, trust_remote_code: bool) -> None:
+    if checkpoint.weights_path is None:
+        raise BadInput(
+            f"{checkpoint.path} was saved before the first update, so its model is the starting one"
+        )
+    export_model(
+        checkpoint.weights_path, folder, dtype or checkpoint.manifest.compute_dtype, trust_remote_code
+    )
+    write_json(folder / "baton.json", {"step": checkpoint.manifest.step})
+
+
+def _environment(inputs: Inputs, grader: Grader) -> SingleTurn:
+    return SingleTurn(lambda trajectory: inputs.response_text(trajectory.response_ids), grader.grade)
+
+
+def _recipe(config: Config, inputs: Inputs, environment: SingleTurn) -> Recipe:
+    rollout, reward, algorithm = config.rollout, config.reward, config.algorithm
+    stream = PromptStream(inputs.train.prompts, config.seed, config.data.shuffle)
+    sampling = Sampling(rollout.max_response_tokens, rollout.temperature)
+
+    def assignment_at(ticket: int) -> Assignment:
+        seed = derive_seed(config.seed, ticket)
+        return Assignment(
+            stream[ticket], sampling, rollout.samples_per_prompt, seed, algorithm.advantage == "remax"
+        )
+
+    penalty = OverlongPenalty(
+        rollout.max_response_tokens, reward.overlong_buffer_tokens, reward.overlong_penalty
+    )
+    limit = algorithm.max_filtered_batches if algorithm.dynamic_sampling else None
+    return Recipe(assignment_at, replace(environment, penalty=penalty), limit)

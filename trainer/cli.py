@@ -1,0 +1,204 @@
+"""The trainer's commands. They run where the models run, and know nothing of Slurm."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import socket
+import sys
+import traceback
+from collections.abc import Iterator
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hardware import PLATFORMS, detect_platform
+from trainer import errors
+from trainer.checkpoint.shelf import Checkpoint, checkpoint_at
+from trainer.config import load_config
+from trainer.config.layers import suggest
+from trainer.config.loading import load_reward_config
+from trainer.processes import offer_stacks
+from trainer.run_folder import AttemptFolder, RunFolder, split_step
+from trainer.sources import localize
+from trainer.stop import Heartbeat, StopRequest
+
+if TYPE_CHECKING:
+    from trainer.build import Machines
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, help=__doc__)
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A config file.", show_default=False)]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Config keys to set.")]
+Accelerator = Annotated[
+    str | None, typer.Option(help=f"{' or '.join(PLATFORMS)}; by default the first found.")
+]
+Devices = Annotated[
+    int | None, typer.Option(min=1, help="Devices to use; by default all, or 1 worker on a CPU.")
+]
+
+
+class Dtype(str, Enum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
+@app.command()
+def train(
+    config_file: ConfigFile,
+    run_dir: Annotated[Path, typer.Option(help="The run's folder.", show_default=False)],
+    overrides: Overrides = None,
+    accelerator: Accelerator = None,
+    devices: Devices = None,
+    accept_changes: Annotated[
+        bool, typer.Option("--accept-changes", help="Go on although inputs changed.")
+    ] = False,
+    nodes: Annotated[int, typer.Option(hidden=True)] = 1,
+    ray_address: Annotated[str | None, typer.Option(hidden=True)] = None,
+    attempt_dir: Annotated[Path | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Train, or go on from the newest sound checkpoint in the run's folder.
+
+    Exits 0 when finished, 75 when stopped by a signal and saved, 2 on bad input, and else 1.
+    """
+    attempt = AttemptFolder(attempt_dir) if attempt_dir else None
+    stop = StopRequest()
+    stop.listen(attempt.stop_file if attempt else None)
+    offer_stacks("controller")
+    with _exit_code(attempt):
+        config = localize(load_config(config_file, overrides or ()))
+        stop.check()
+        from trainer import build
+
+        machines = _machines(accelerator, nodes, devices, ray_address)
+        heartbeat = Heartbeat(attempt.heartbeat_file if attempt else None)
+        work = build.train(config, RunFolder(run_dir.absolute()), machines, stop, heartbeat, accept_changes)
+        # Unlike `asyncio.run`, this doesn't wait for a thread that was abandoned while it loaded a model.
+        asyncio.new_event_loop().run_until_complete(work)
+
+
+@app.command("eval")
+def evaluate(
+    config_file: ConfigFile,
+    overrides: Overrides = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(metavar="RUN[:STEP]", help="Instead of model.path's weights.")
+    ] = None,
+    accelerator: Accelerator = None,
+    devices: Devices = None,
+) -> None:
+    """Score a model or a checkpoint on the config's validation sets, and print the figures as JSON."""
+    with _exit_code():
+        config = localize(load_config(config_file, overrides or ()))
+        found = _checkpoint(checkpoint) if checkpoint else None
+        from trainer import build
+
+        with contextlib.redirect_stdout(sys.stderr):
+            metrics = asyncio.run(
+                build.evaluate(config, found, _machines(accelerator, 1, devices, None), StopRequest())
+            )
+        print(json.dumps(metrics, indent=2, sort_keys=True))
+
+
+@app.command()
+def export(
+    source: Annotated[str, typer.Argument(metavar="RUN[:STEP]", help="A run's folder, or a checkpoint's.")],
+    target: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new folder for the model.")],
+    dtype: Annotated[
+        Dtype | None, typer.Option(help="By default the precision that the run computed in.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
+    ] = False,
+) -> None:
+    """Write a checkpoint as a Hugging Face folder. It needs only a CPU."""
+    with _exit_code():
+        checkpoint = _checkpoint(source)
+        from trainer import build
+
+        build.export(checkpoint, target.absolute(), dtype.value if dtype else None, trust_remote_code)
+        print(f"The model of {checkpoint.path.name} is in {target}")
+
+
+@app.command()
+def grade(
+    file: Annotated[Path, typer.Argument(help="JSON Lines with `response` and `ground_truth`.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[reward.KEY=VALUE]...")] = None,
+    reward: Annotated[str, typer.Option(metavar="NAME", help="`math`, or FILE.py:FUNCTION.")] = "math",
+) -> None:
+    """Try a reward on a file: prints a JSON line for each response."""
+    from trainer.rollout.rewards import grade_file
+
+    with _exit_code():
+        for line in grade_file(file, load_reward_config([f"reward.function={reward}", *(overrides or ())])):
+            print(json.dumps(line))
+
+
+def _checkpoint(reference: str) -> Checkpoint:
+    name, step = split_step(reference)
+    path = Path(name).absolute()
+    if path.parent.name == RunFolder(path).checkpoints.name and step is None:
+        return Checkpoint.verified(path)
+    return checkpoint_at(RunFolder(path), step)
+
+
+def _machines(
+    accelerator: str | None, nodes: int, devices: int | None, ray_address: str | None
+) -> "Machines":
+    from trainer import build
+
+    if accelerator not in (None, *PLATFORMS):
+        raise errors.BadInput(f"--accelerator: {suggest(str(accelerator), list(PLATFORMS))}")
+    platform = PLATFORMS[accelerator] if accelerator else detect_platform()
+    found = platform.device_count()
+    if platform.is_accelerator and found < (devices or 1):
+        raise errors.BadInput(
+            f"{socket.gethostname()} shows {found} {platform.name} devices, not {devices or 1}"
+        )
+    return build.Machines(platform, nodes, devices or found, ray_address)
+
+
+@contextlib.contextmanager
+def _exit_code(attempt: AttemptFolder | None = None) -> Iterator[None]:
+    code, kind, message = errors.EXIT_FINISHED, "", ""
+    try:
+        yield
+    except errors.Stopped:
+        code = errors.EXIT_STOPPED
+    except BrokenPipeError:
+        os._exit(errors.EXIT_FAILED)
+    except Exception as error:  # noqa: BLE001 (every failure gets its exit code)
+        code = errors.EXIT_BAD_INPUT if isinstance(error, errors.BadInput) else errors.EXIT_FAILED
+        kind, message = errors.kind_of(error), str(error)
+        if not isinstance(error, errors.BadInput | errors.RunError):
+            message = f"controller on {socket.gethostname()}: {type(error).__name__}: {error}\n{traceback.format_exc()}"
+        if attempt:
+            attempt.report_error("trainer", kind, message)
+    with contextlib.suppress(OSError):
+        if message:
+            print(f"error: {message}", file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    # A worker thread may still be in the middle of a long computation that nobody needs.
+    os._exit(code)
+
+
+def main() -> None:
+    stream = sys.stdout if sys.argv[1:2] == ["train"] else sys.stderr
+    handler = logging.StreamHandler(stream)
+    handler.setFormatter(_Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("trainer")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    app(prog_name="python -m trainer")
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        if record.levelno >= logging.WARNING:
+            record.message = f"warning: {record.message}"
+        return super().formatMessage(record)

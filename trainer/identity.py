@@ -1,0 +1,136 @@
+"""What decides a run's result, and the record by which a run is known again."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import json
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from trainer.config import Config
+from trainer.config.fields import GENERATED_DATA
+from trainer.errors import BadInput
+from trainer.model_files import ModelFiles
+from trainer.run_folder import FORMAT, RunFolder
+from trainer.user_code import names_a_file, split_reference
+
+Identity = dict[str, Any]
+"""By dotted key. Files stand in it by their contents, so they may move."""
+
+FREE_KEYS = (
+    "model.revision",
+    "model.trust_remote_code",
+    "reward.workers",
+    "reward.timeout_seconds",
+    "reward.memory_gb",
+    "rollout.engine",
+    "rollout.devices",
+    "rollout.tensor_parallel",
+    "rollout.max_concurrent_responses",
+    "rollout.vllm",
+    "trainer.steps",
+    "trainer.data_epochs",
+    "trainer.max_tokens_per_device",
+    "trainer.gradient_checkpointing",
+    "algorithm.max_filtered_batches",
+    "validation",
+    "checkpoint",
+    "logging",
+)
+"""Keys and sections that may change between attempts."""
+
+PACKAGES = ("baton-rl", "torch", "transformers", "vllm", "ray", "submitit", "math-verify")
+
+
+def identify(config: Config) -> Identity:
+    """Of a config whose sources are local."""
+    identity: Identity = json.loads(json.dumps(dict(_settings(config))))
+    identity["model.path"] = f"fingerprint {ModelFiles(config.model.path).fingerprint()}"
+    identity["data.train"] = [describe_data(file) for file in config.data.train]
+    for key in ("reward.function", "algorithm.advantage", "algorithm.loss"):
+        identity[key] = _describe_function(identity[key])
+    for own in identity["reward.by_source"].values():
+        own["function"] = _describe_function(own["function"])
+    return identity
+
+
+def differences(old: Identity, new: Identity) -> list[str]:
+    changed = (key for key in {**old, **new} if old.get(key) != new.get(key))
+    return [f"{key}: {_show(old.get(key))} -> {_show(new.get(key))}" for key in changed]
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_digest(file: Path) -> str:
+    hasher = hashlib.sha256()
+    with file.open("rb") as stream:
+        while chunk := stream.read(2**20):
+            hasher.update(chunk)
+    return hasher.hexdigest()[:16]
+
+
+def describe_data(reference: str) -> str:
+    return reference if reference.startswith(GENERATED_DATA) else _describe_file(Path(reference))
+
+
+def new_record(run: RunFolder, identity: Identity) -> dict[str, Any]:
+    """The first contents of `run.json`."""
+    return {
+        "format": FORMAT,
+        "id": uuid.uuid4().hex[:12],
+        "name": run.path.name,
+        "created": time.time(),
+        "versions": package_versions(),
+        "identity": identity,
+        "changes": [],
+        "attempts": [],
+    }
+
+
+def record_changes(record: dict[str, Any], run: RunFolder, changes: list[str]) -> None:
+    if changes:
+        record["changes"].append({"step": run.saved_step(), "time": time.time(), "changes": changes})
+
+
+def package_versions() -> dict[str, str]:
+    versions = {}
+    for package in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def _settings(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    dumped = section.model_dump(mode="json")
+    for name, value in section:
+        if prefix + name in FREE_KEYS:
+            continue
+        if isinstance(value, BaseModel):
+            yield from _settings(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, dumped[name]
+
+
+def _describe_function(reference: str) -> str:
+    if not names_a_file(reference):
+        return reference
+    file, name = split_reference(reference)
+    return f"{name} in {_describe_file(file)}"
+
+
+def _describe_file(file: Path) -> str:
+    try:
+        return f"{file.name} (sha256 {file_digest(file)})"
+    except OSError as error:
+        raise BadInput(f"{file}: {error.strerror}") from error
+
+
+def _show(value: Any) -> str:
+    return value if isinstance(value, str) and value.isprintable() else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,70 @@
+"""What the learner asks of one rank of a model, whatever shards it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor
+
+from trainer.checkpoint.manifest import FileRecords
+from trainer.types import Floats, Sample
+from trainer.weights import Route
+
+MicroBatch = Sequence[Sample]
+"""Packed into one row. It is empty where a rank has only to keep pace with the others."""
+
+
+@dataclass(frozen=True)
+class TokenOutputs:
+    """One value for each sampled token of a micro-batch."""
+
+    log_probs: Tensor
+    entropy: Tensor
+
+
+@dataclass(frozen=True)
+class PassResult:
+    log_probs: list[Floats]
+    """For each sample, in the order given."""
+    metrics: dict[str, float]
+    """This rank's part of each; the ranks' parts add up."""
+
+
+class Loss(Protocol):
+    def __call__(self, outputs: TokenOutputs, samples: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        """A micro-batch's part of the update's loss, and of each metric."""
+
+
+class TrainEngine(Protocol):
+    """Every rank gets each call, with the same number of micro-batches."""
+
+    def forward(self, micro_batches: Sequence[MicroBatch]) -> PassResult: ...
+
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Loss) -> PassResult:
+        """Leaves the gradient of the sum of all ranks' losses."""
+
+    def step(self, lr: float) -> float:
+        """Returns the gradient's norm. If that is not finite, the weights stay as they are."""
+
+    async def interrupt(self) -> None:
+        """From now on a pass raises `Stopped` at its next micro-batch, and drops its gradient."""
+
+    def release_memory(self) -> int:
+        """Makes room for a sampler on the same device. Returns the peak bytes in use."""
+
+    def send_weights(self, route: Route) -> dict[str, int]:
+        """Streams all weights under their Hugging Face names. Rank 0 returns the checksums of some."""
+
+    def sees(self, path: Path) -> bool:
+        """Whether the path exists on this rank's node."""
+
+    def begin_save(self, folder: Path) -> None:
+        """Returns once weights and optimizer are copied, and goes on writing them."""
+
+    async def finish_save(self) -> FileRecords:
+        """Waits for the writing, and returns this rank's files."""
+
+    def load(self, folder: Path) -> None: ...

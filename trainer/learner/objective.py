@@ -1,0 +1,97 @@
+"""The loss of an update: the policy loss, importance weights, the KL term and the entropy bonus."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trainer.algorithms.aggregation import Totals, aggregate
+from trainer.algorithms.corrections import importance_weights, kl_divergence
+from trainer.algorithms.flat import TokenLoss, Tokens
+from trainer.algorithms.losses import LOSSES
+from trainer.config.schema import AlgorithmConfig
+from trainer.errors import BadInput
+from trainer.learner.engine import MicroBatch, TokenOutputs
+from trainer.types import Sample
+from trainer.user_code import load_function, names_a_file
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def pick(name: str, built_in: Mapping[str, Function]) -> Function:
+    return cast(Function, load_function(name)) if names_a_file(name) else built_in[name]
+
+
+def flatten(arrays: Iterable[NDArray[Any] | None], device: torch.device | None = None) -> Tensor:
+    """One field of several samples, end to end."""
+    present = list(arrays)
+    assert all(array is not None for array in present)
+    return torch.from_numpy(np.concatenate(cast(list[NDArray[Any]], present))).to(device)
+
+
+def unflatten(values: Tensor, samples: Sequence[Sample]) -> list[NDArray[Any]]:
+    ends = np.cumsum([sample.sampled_tokens for sample in samples])
+    return np.split(values.detach().cpu().numpy(), ends[:-1])
+
+
+def response_index(samples: Sequence[Sample], device: torch.device | None = None) -> Tensor:
+    return torch.repeat_interleave(torch.tensor([sample.sampled_tokens for sample in samples])).to(device)
+
+
+def tokens_of(samples: Sequence[Sample], log_probs: Tensor) -> Tokens:
+    """Samples without old log-probs are in a step's first update, where those are the current ones."""
+    device, first = log_probs.device, samples[0]
+    is_first_update = first.old_log_probs is None
+    return Tokens(
+        log_probs=log_probs,
+        old_log_probs=log_probs.detach()
+        if is_first_update
+        else flatten((s.old_log_probs for s in samples), device),
+        advantages=flatten((s.advantages for s in samples), device),
+        response=response_index(samples, device),
+        singled_out=None if first.singled_out is None else flatten((s.singled_out for s in samples), device),
+    )
+
+
+@dataclass(frozen=True)
+class Objective:
+    options: AlgorithmConfig
+    totals: Totals
+    kl_coefficient: float = 0.0
+    """Of the term in the loss."""
+    mean_importance: float = 1.0
+
+    def __call__(self, outputs: TokenOutputs, samples: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        options, device = self.options, outputs.log_probs.device
+        tokens = tokens_of(samples, outputs.log_probs)
+        policy = pick(options.loss, LOSSES)(tokens, options)
+        if not isinstance(policy, TokenLoss) or policy.loss.shape != tokens.log_probs.shape:
+            raise BadInput(
+                f"algorithm.loss: {options.loss} must return a TokenLoss with one loss for each token"
+            )
+
+        def share(values: Tensor) -> Tensor:
+            return aggregate(values, tokens.response, options.aggregation, self.totals)
+
+        per_token, means = policy.loss, {**policy.metrics, "entropy": outputs.entropy}
+        if options.importance.level != "off":
+            sampler_log_probs = flatten((sample.sampler_log_probs for sample in samples), device)
+            weights = importance_weights(
+                tokens.old_log_probs, sampler_log_probs, tokens.response, options.importance
+            )
+            means["importance_weight"] = weights / self.mean_importance
+            per_token = per_token * means["importance_weight"]
+        loss = share(per_token)
+        metrics = {"pg_loss": loss}
+        if self.kl_coefficient:
+            reference = flatten((sample.reference_log_probs for sample in samples), device)
+            metrics["kl_loss"] = share(kl_divergence(tokens.log_probs, reference, options.kl.estimator))
+            loss = loss + self.kl_coefficient * metrics["kl_loss"]
+        if options.entropy_bonus:
+            loss = loss - options.entropy_bonus * share(outputs.entropy)
+        metrics |= {name: values.to(loss.dtype).sum() / self.totals.tokens for name, values in means.items()}
+        return loss, {f"actor/{name}": value.detach() for name, value in metrics.items()}

@@ -1,0 +1,76 @@
+"""One model over all of the learner's ranks, as the controller uses it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainer.checkpoint.manifest import FileRecords
+from trainer.errors import BadInput
+from trainer.learner.engine import Loss, PassResult, TrainEngine
+from trainer.learner.packing import plan_micro_batches
+from trainer.types import Floats, Sample
+from trainer.weights import Route
+from trainer.workers import Remote, gather
+
+
+class Ranks:
+    def __init__(self, engines: Sequence[Remote[TrainEngine]], max_tokens_per_device: int) -> None:
+        self._engines = engines
+        self._max_tokens = max_tokens_per_device
+
+    async def log_probs(self, samples: Sequence[Sample]) -> list[Floats]:
+        return (await self._run(samples, None)).log_probs
+
+    async def forward_backward(self, samples: Sequence[Sample], loss: Loss) -> PassResult:
+        return await self._run(samples, loss)
+
+    async def step(self, lr: float) -> float:
+        return (await gather(engine.call(TrainEngine.step, lr) for engine in self._engines))[0]
+
+    async def interrupt(self) -> None:
+        await gather(engine.call(TrainEngine.interrupt) for engine in self._engines)
+
+    async def release_memory(self) -> int:
+        return max(await gather(engine.call(TrainEngine.release_memory) for engine in self._engines))
+
+    async def send_weights(self, route: Route) -> dict[str, int]:
+        return (await gather(engine.call(TrainEngine.send_weights, route) for engine in self._engines))[0]
+
+    async def require_shared(self, folder: Path) -> None:
+        """Shards that go to each node's own disk would be missed only at the resume."""
+        seen = await gather(engine.call(TrainEngine.sees, folder) for engine in self._engines)
+        if blind := [
+            engine.worker.label for engine, sees in zip(self._engines, seen, strict=True) if not sees
+        ]:
+            raise BadInput(f"{blind[0]} can't see {folder}; put the run on storage that all nodes share")
+
+    async def begin_save(self, folder: Path) -> None:
+        await gather(engine.call(TrainEngine.begin_save, folder) for engine in self._engines)
+
+    async def finish_save(self) -> FileRecords:
+        parts = await gather(engine.call(TrainEngine.finish_save) for engine in self._engines)
+        return {name: record for part in parts for name, record in part.items()}
+
+    async def load(self, folder: Path) -> None:
+        await gather(engine.call(TrainEngine.load, folder) for engine in self._engines)
+
+    async def _run(self, samples: Sequence[Sample], loss: Loss | None) -> PassResult:
+        plan = plan_micro_batches(
+            [len(sample.token_ids) for sample in samples], len(self._engines), self._max_tokens
+        )
+        shares = [[[samples[index] for index in part] for part in parts] for parts in plan]
+        results = await gather(
+            engine.call(TrainEngine.forward, share)
+            if loss is None
+            else engine.call(TrainEngine.forward_backward, share, loss)
+            for engine, share in zip(self._engines, shares, strict=True)
+        )
+        order = (index for parts in plan for part in parts for index in part)
+        by_index = dict(
+            zip(order, (values for result in results for values in result.log_probs), strict=True)
+        )
+        metrics: dict[str, float] = defaultdict(float)
+        for result in results:
+            for name, value in result.metrics.items():
+                metrics[name] += value
+        return PassResult([by_index[index] for index in range(len(samples))], dict(metrics))

@@ -1,0 +1,121 @@
+"""The one training loop."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+
+from trainer.checkpoint.saver import Saver
+from trainer.config import Config
+from trainer.errors import RewardError, Starved, Stopped
+from trainer.journal import Journal
+from trainer.learner.update import Learner, plan_batch
+from trainer.metrics import batch_metrics, speed_metrics
+from trainer.progress import PoolState, Progress
+from trainer.rollout.pool import RolloutPool
+from trainer.rollout.replicas import Replicas
+from trainer.stop import StopRequest
+from trainer.validation import Validator, validation_metrics
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Loop:
+    """`progress` says at every await where the run stands, so a stop anywhere can be saved and taken up."""
+
+    config: Config
+    steps: int
+    devices: int
+    progress: Progress
+    pool: RolloutPool
+    replicas: Replicas
+    learner: Learner
+    validator: Validator
+    journal: Journal
+    saver: Saver
+    stop: StopRequest
+
+    async def run(self) -> None:
+        progress = self.progress
+        interrupter = asyncio.create_task(self._interrupt_learner())
+        try:
+            if not progress.is_logged:
+                await self._close_step()
+            while progress.step < self.steps or progress.batch:
+                with progress.timing("step"):
+                    await self._train_step()
+                await self._close_step()
+        except (Stopped, RewardError, Starved):
+            # The learner is sound after each of these, so nothing need be lost.
+            await self._save_now()
+            raise
+        finally:
+            interrupter.cancel()
+        await self._save_now()
+
+    async def _train_step(self) -> None:
+        progress = self.progress
+        if progress.batch is None:
+            await self._publish()
+            with progress.timing("gen"):
+                groups, filter_metrics = await self.pool.take(self.config.trainer.prompts_per_step)
+            progress.batch = plan_batch(groups, self.config)
+            progress.metrics |= filter_metrics
+        batch = progress.batch
+        await self.replicas.make_room()
+        await self.learner.train(batch, progress)
+        progress.step, progress.batch, progress.is_logged = progress.step + 1, None, False
+        progress.metrics |= batch_metrics(batch)
+        progress.metrics["training/global_step"] = progress.step
+        progress.metrics["perf/max_memory_allocated_gb"] = await self.learner.policy.release_memory() / 2**30
+        self.journal.write_rollouts(progress.step, batch.groups)
+        if progress.step < self.steps:
+            await self._publish()
+
+    async def _close_step(self) -> None:
+        progress, scores = self.progress, {}
+        if self._is_validation_due():
+            await self._publish()
+            with progress.timing("testing"):
+                by_set = await self.validator.run(progress.validation)
+            scores = validation_metrics(by_set)
+            self.journal.write_validation(progress.step, by_set)
+        if progress.step:
+            self.journal.write_step(
+                progress.step, progress.metrics | scores | speed_metrics(progress.metrics, self.devices)
+            )
+        elif scores:
+            self.journal.write_step(0, progress.metrics | scores)
+        progress.metrics, progress.validation, progress.is_logged = {}, PoolState(), True
+        await self.saver.save_if_due(
+            progress, {key: scores[key] for key in scores if key.startswith("val-core/")}
+        )
+
+    def _is_validation_due(self) -> bool:
+        step, options = self.progress.step, self.config.validation
+        is_interval = options.every_steps is not None and step % options.every_steps == 0
+        return bool(options.sets) and (step == 0 or step >= self.steps or is_interval)
+
+    async def _publish(self) -> None:
+        self.stop.check()
+        if self.replicas.version != self.progress.step:
+            with self.progress.timing("update_weights"):
+                await self.replicas.publish(self.progress.step, self.learner.policy.send_weights)
+
+    async def _interrupt_learner(self) -> None:
+        await self.stop.wait()
+        await self.learner.interrupt()
+
+    async def _save_now(self) -> None:
+        await self.saver.save(self.progress)
+        await self.saver.flush()
+        if self.stop.time is not None and self.saver.newest:
+            log.info(
+                "Saved as %s, %.2f s after the request. This attempt sampled %d tokens.",
+                *(
+                    self.saver.newest.path.name,
+                    time.monotonic() - self.stop.time,
+                    self.replicas.tokens_generated,
+                ),
+            )

@@ -1,0 +1,67 @@
+"""Opens a run's folder for training: a new one, or one that must be the same run as before."""
+
+import logging
+from typing import Any
+
+from trainer.checkpoint.shelf import Checkpoint
+from trainer.checkpoint.state import read_progress
+from trainer.config import Config
+from trainer.config.yaml_text import dump_yaml
+from trainer.errors import BadInput
+from trainer.identity import differences, digest, identify, new_record, record_changes
+from trainer.progress import PoolState, Progress
+from trainer.run_folder import RunFolder, write_file, write_json
+from trainer.validation import validation_digest
+
+log = logging.getLogger(__name__)
+
+
+def open_run(run: RunFolder, config: Config, accept_changes: bool) -> dict[str, Any]:
+    """Returns the run's record. Under the runner, which wrote it, this only checks."""
+    identity = identify(config)
+    if not run.exists():
+        run.require_unused()
+    record = run.read_record() if run.exists() else new_record(run, identity)
+    changes = differences(record["identity"], identity)
+    if changes and not accept_changes:
+        raise BadInput(
+            f"{run.path} holds a run that began with other inputs:\n  " + "\n  ".join(changes) + "\n"
+            "Use another folder, or pass --accept-changes to go on with the new ones."
+        )
+    run.path.mkdir(parents=True, exist_ok=True)
+    if changes or not run.exists():
+        record_changes(record, run, changes)
+        write_json(run.record_file, record | {"identity": identity})
+    text = dump_yaml(config.model_dump(mode="json"))
+    if not run.config_file.exists() or run.config_file.read_text(encoding="utf-8") != text:
+        write_file(run.config_file, text)
+    return record | {"identity": identity}
+
+
+def restore_progress(
+    checkpoint: Checkpoint | None, record: dict[str, Any], config: Config, steps: int
+) -> Progress:
+    settings, sets = digest(record["identity"]), validation_digest(config)
+    if checkpoint is None:
+        return Progress(record["id"], settings, steps, validation_digest=sets)
+    log.info("Going on from %s.", checkpoint.path.name)
+    progress = read_progress(checkpoint.path)
+    if progress.run_id != record["id"]:
+        # A branch is a new run, with a schedule of its own.
+        progress.run_id, progress.horizon_steps = record["id"], steps
+    if (progress.settings_digest, progress.validation_digest) != (settings, sets):
+        progress.validation = PoolState()
+    if progress.settings_digest != settings:
+        # Responses to other prompts, or graded otherwise, don't belong in the next batch.
+        progress.pool = progress.pool.restarted()
+        if progress.batch and not progress.batch.update_metrics:
+            progress.pool, progress.batch = PoolState(progress.batch.groups[0].ticket), None
+    progress.settings_digest, progress.validation_digest = settings, sets
+    if config.optim.schedule != "constant" and steps > progress.horizon_steps:
+        final = config.optim.lr * config.optim.final_lr_fraction
+        log.warning(
+            "The schedule ends at step %d; later steps have a learning rate of %g.",
+            progress.horizon_steps,
+            final,
+        )
+    return progress

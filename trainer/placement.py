@@ -1,0 +1,55 @@
+"""Which of a job's devices the learner's ranks and the samplers' replicas get."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from hardware import Platform
+from trainer.config.schema import RolloutConfig
+from trainer.errors import Faults
+
+
+class Slot(NamedTuple):
+    node: int
+    device: int
+    """Among the job's devices on that node."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    engine: Literal["vllm", "torch"]
+    learner: list[Slot]
+    replicas: list[list[Slot]]
+
+    @property
+    def is_shared(self) -> bool:
+        return self.replicas[0][0] in self.learner
+
+    @property
+    def needs_ray(self) -> bool:
+        return self.engine == "vllm" or len(self.learner) > 1 or not self.is_shared
+
+
+def place(rollout: RolloutConfig, platform: Platform, nodes: int, devices_per_node: int) -> Placement:
+    """The learner takes the first devices, and samplers with devices of their own the last."""
+    engine = rollout.engine if rollout.engine != "auto" else "vllm" if platform.is_accelerator else "torch"
+    slots = [Slot(node, device) for node in range(nodes) for device in range(devices_per_node)]
+    count = len(slots) if rollout.devices == "shared" else rollout.devices
+    split, faults = rollout.tensor_parallel, Faults()
+    if rollout.devices != "shared" and count >= len(slots):
+        faults.add(f"rollout.devices: {count} of the job's {len(slots)} devices leaves none for the learner")
+    if engine == "torch" and split > 1:
+        faults.add(
+            "rollout.tensor_parallel: the torch sampler can't be split; set it to 1, or rollout.engine=vllm"
+        )
+    elif devices_per_node % split:
+        faults.add(
+            f"rollout.tensor_parallel: {split} does not divide the {devices_per_node} devices of a node"
+        )
+    elif count % split:
+        faults.add(f"rollout.tensor_parallel: {split} does not divide rollout.devices, {count}")
+    if rollout.engine == "torch" and rollout.vllm:
+        faults.add("rollout.vllm: does nothing with rollout.engine=torch; remove it, or set it to null")
+    faults.raise_any()
+    own = slots[-count:]
+    learner = slots if rollout.devices == "shared" else slots[:-count]
+    return Placement(engine, learner, [own[first : first + split] for first in range(0, count, split)])

@@ -1,0 +1,38 @@
+"""From a prompt to a scored trajectory."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+
+from trainer.types import Prompt, Score, Trajectory
+
+Generate = Callable[[Trajectory], Awaitable[Trajectory]]
+"""Lets the policy take its turn. Interrupts and restarts don't show."""
+
+Environment = Callable[[Prompt, Generate], Awaitable[Trajectory]]
+
+
+@dataclass(frozen=True)
+class OverlongPenalty:
+    """DAPO's soft limit: falls linearly from 0 to `-size` over the last tokens that a response may have."""
+
+    max_response_tokens: int
+    buffer_tokens: int
+    size: float
+
+    def __call__(self, response_tokens: int) -> float:
+        excess = response_tokens - (self.max_response_tokens - self.buffer_tokens)
+        return -self.size * excess / self.buffer_tokens if self.buffer_tokens and excess > 0 else 0.0
+
+
+@dataclass(frozen=True)
+class SingleTurn:
+    """One response, graded as text."""
+
+    decode: Callable[[Trajectory], str]
+    grade: Callable[[str, Prompt], Awaitable[Score]]
+    penalty: Callable[[int], float] = lambda response_tokens: 0.0
+
+    async def __call__(self, prompt: Prompt, generate: Generate) -> Trajectory:
+        trajectory = await generate(Trajectory.start(prompt.token_ids))
+        score = await self.grade(self.decode(trajectory), prompt)
+        return replace(trajectory, score=replace(score, penalty=self.penalty(trajectory.response_length)))

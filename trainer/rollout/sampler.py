@@ -1,0 +1,69 @@
+"""What the controller asks of one replica of the model that generates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from trainer.types import Finish, Ints
+from trainer.weights import Bucket
+
+NO_VERSION = -1
+"""A sampler's version before its first weights, and while it sleeps or loads."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_response_tokens: int
+    temperature: float
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    token_ids: Ints
+    """The prompt, and the response so far."""
+    max_new_tokens: int
+    sampling: Sampling
+    seed: int
+    """The episode's. With a token's position, it decides that token's draw."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    token_ids: list[int]
+    """With the end token, if one was sampled."""
+    log_probs: list[float]
+    version: int
+    finish: Finish | None
+    """None after an interrupt."""
+
+
+@dataclass(frozen=True)
+class Receipt:
+    version: int
+    checksums: dict[str, list[int]]
+    """For each name asked for that the replica holds, the checksum of each shard."""
+
+
+class Sampler(Protocol):
+    async def generate(self, request: Request) -> Completion: ...
+
+    async def interrupt(self) -> None:
+        """Makes every request that it has received return with the tokens so far."""
+
+    async def sleep(self) -> None:
+        """Frees its device for the learner. Its weights may be lost; the next update wakes it."""
+
+    async def begin_update(self) -> None:
+        """No request is running. Takes back the memory of the weights, and no more."""
+
+    async def load_bucket(self, bucket: Bucket) -> None: ...
+
+    async def finish_update(self, version: int, witnesses: Sequence[str]) -> Receipt:
+        """Forgets all that older weights computed, and is ready to generate."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,34 @@
+"""A private, node-local folder with a short path.
+
+The supervisor imports this on the host, so it needs only the standard library of Python 3.8.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+MAX_PARENT_BYTES = 24
+"""A socket's path holds 107 bytes. Ray adds 64 to its folder, and that adds 19 to this parent."""
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    candidates = [os.environ.get("SLURM_TMPDIR"), os.environ.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"]
+    usable = (
+        parent
+        for parent in candidates
+        if parent
+        and parent.startswith("/")
+        and len(os.fsencode(parent)) <= MAX_PARENT_BYTES
+        and os.access(parent, os.W_OK)
+    )
+    folder = Path(tempfile.mkdtemp(prefix="baton-", dir=next(usable, None)))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,118 @@
+"""Scores the current weights on the held-out sets."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from trainer.config import Config
+from trainer.config.schema import ValidationSet
+from trainer.identity import describe_data, digest
+from trainer.inputs import Inputs
+from trainer.metrics import field_means, truncated_share
+from trainer.progress import Metrics, PoolState
+from trainer.rollout.environment import Environment
+from trainer.rollout.pool import Assignment, Recipe, RolloutPool
+from trainer.rollout.replicas import Replicas
+from trainer.rollout.sampler import Sampling
+from trainer.seeds import derive_seed
+from trainer.stop import StopRequest
+from trainer.types import Group
+
+
+def validation_digest(config: Config) -> str:
+    sets = config.validation.sets.items()
+    return digest(
+        [(name, own.model_dump(exclude={"data"}), list(map(describe_data, own.data))) for name, own in sets]
+    )
+
+
+class Validator:
+    """All sets go through one pool, so that no device idles through the long tail of each."""
+
+    def __init__(
+        self, config: Config, inputs: Inputs, environment: Environment, replicas: Replicas, stop: StopRequest
+    ) -> None:
+        self._replicas, self._stop = replicas, stop
+        self._names: list[str] = []
+        assignments = []
+        for name, held_out in config.validation.sets.items():
+            sampling = _sampling(held_out, config)
+            for prompt in inputs.validation[name].prompts:
+                seed = derive_seed(config.seed, "validation", name, prompt.row)
+                assignments.append(Assignment(prompt, sampling, held_out.samples_per_prompt, seed))
+                self._names.append(name)
+        self._recipe = Recipe(assignments.__getitem__, environment)
+
+    async def run(self, state: PoolState) -> dict[str, list[Group]]:
+        groups, _ = await RolloutPool(self._recipe, state, self._replicas, self._stop).take(len(self._names))
+        by_set: dict[str, list[Group]] = {}
+        for name, group in zip(self._names, groups, strict=True):
+            by_set.setdefault(name, []).append(group)
+        return by_set
+
+
+def _sampling(held_out: ValidationSet, config: Config) -> Sampling:
+    default = 0.0 if held_out.samples_per_prompt == 1 else config.rollout.temperature
+    return Sampling(
+        held_out.max_response_tokens or config.rollout.max_response_tokens,
+        default if held_out.temperature is None else held_out.temperature,
+        held_out.top_p,
+        held_out.top_k,
+    )
+
+
+def validation_metrics(by_set: dict[str, list[Group]]) -> Metrics:
+    return {
+        key: value for name, groups in by_set.items() for key, value in _set_metrics(name, groups).items()
+    }
+
+
+def _set_metrics(name: str, groups: Sequence[Group]) -> Metrics:
+    k = len(groups[0].trajectories)
+    scores = [[trajectory.verdict for trajectory in group.trajectories] for group in groups]
+    accuracies = [[score.accuracy for score in own] for own in scores]
+    core = {
+        f"acc/mean@{k}": [fmean(own) for own in accuracies],
+        f"reward/mean@{k}": [fmean(score.reward for score in own) for own in scores],
+    }
+    aux = {}
+    if k > 1:
+        core[f"acc/pass@{k}"] = [pass_at(own, k) for own in accuracies]
+        aux = {
+            f"acc/pass@{2**n}": [pass_at(own, 2**n) for own in accuracies]
+            for n in range(1, (k - 1).bit_length())
+        }
+        if any("pred" in score.fields for own in scores for score in own):
+            answers = [[score.fields.get("pred") for score in own] for own in scores]
+            core[f"acc/maj@{k}/mean"] = list(map(majority_accuracy, answers, accuracies))
+    metrics = {}
+    for prefix, figures in (("val-core", core), ("val-aux", aux)):
+        for figure, by_prompt in figures.items():
+            metrics[f"{prefix}/{name}/{figure}"] = fmean(by_prompt)
+            # Over prompts, since the responses to one prompt are not independent.
+            if len(by_prompt) > 1:
+                key = f"val-aux/{name}/{figure.removesuffix('/mean')}/stderr"
+                metrics[key] = stdev(by_prompt) / math.sqrt(len(by_prompt))
+    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+    means = {field: mean for field, mean in field_means(trajectories).items() if field != "acc"}
+    means["response_length"] = fmean(trajectory.response_length for trajectory in trajectories)
+    means["truncated"] = truncated_share(trajectories)
+    means["timed_out"] = fmean(trajectory.verdict.timed_out for trajectory in trajectories)
+    return metrics | {f"val-aux/{name}/{field}/mean@{k}": mean for field, mean in means.items()}
+
+
+def pass_at(accuracies: Sequence[float], k: int) -> float:
+    """The chance that k of these responses, drawn without replacement, hold a right one (Chen et al., 2021)."""
+    wrong = sum(accuracy <= 0 for accuracy in accuracies)
+    return 1 - math.comb(wrong, k) / math.comb(len(accuracies), k)
+
+
+def majority_accuracy(answers: Sequence[object], accuracies: Sequence[float]) -> float:
+    """That of the commonest answer. Tied answers share the credit, and a missing one has no vote."""
+    votes = [
+        (str(answer), own) for answer, own in zip(answers, accuracies, strict=True) if answer is not None
+    ]
+    counts = Counter(answer for answer, _ in votes)
+    most = max(counts.values(), default=0)
+    return fmean([own for answer, own in votes if counts[answer] == most] or accuracies)
