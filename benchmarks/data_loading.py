@@ -30,9 +30,7 @@ def write_repeated(source: Path, target: Path, copies: int) -> None:
 def tokenizer_folder(name: str) -> str:
     if Path(name).is_dir():
         return name
-    return snapshot_download(
-        name, allow_patterns=["*config.json", "tokenizer*", "*.jinja", "vocab*", "merges*"]
-    )
+    return snapshot_download(name, allow_patterns=["*config.json", "tokenizer*", "*.jinja", "vocab*", "merges*"])
 
 
 def peak_gb() -> float:

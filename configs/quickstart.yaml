@@ -1,4 +1,4 @@
-# Teaches a 135M model to answer "What is a+b?" within 12 tokens. It can add already; it learns to be brief.
+# Teaches a 135M model to answer "Calculate a + b." within 12 tokens. It can add already; it learns to be brief.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

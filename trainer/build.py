@@ -61,16 +61,12 @@ async def train(
         rewind_journal(staging, progress.step, progress.is_logged)
         heartbeat.beat()
         if progress.step < steps or progress.batch or not progress.is_logged:
-            team = await stack.enter_async_context(
-                Hiring(config, machines, inputs.end_tokens, heartbeat, stop).team()
-            )
+            team = await stack.enter_async_context(Hiring(config, machines, inputs.end_tokens, heartbeat, stop).team())
             await team.policy.require_shared(staging.path)
             if checkpoint and checkpoint.weights_path:
                 await stop.abandoning(team.policy.load(checkpoint.weights_path))
             trackers = [Tracker(config, run, progress.run_id) for _ in set(config.logging.trackers)]
-            journal = stack.enter_context(
-                contextlib.closing(Journal(config.logging, staging, inputs, trackers, steps))
-            )
+            journal = stack.enter_context(contextlib.closing(Journal(config.logging, staging, inputs, trackers, steps)))
             saver = Saver(config, staging, team.policy, machines.platform.compute_dtype, progress, checkpoint)
             environment = _environment(inputs, grader)
             pool = RolloutPool(_recipe(config, inputs, environment), progress.pool, team.replicas, stop)
@@ -100,9 +96,7 @@ async def train(
     log.info("Finished at step %d. The model is in %s", progress.step, run.model)
 
 
-async def evaluate(
-    config: Config, checkpoint: Checkpoint | None, machines: Machines, stop: StopRequest
-) -> Metrics:
+async def evaluate(config: Config, checkpoint: Checkpoint | None, machines: Machines, stop: StopRequest) -> Metrics:
     if not config.validation.sets:
         raise BadInput("validation.sets: there is nothing to evaluate on; try validation.sets.test.data=FILE")
     async with Grader(config.reward) as grader:
@@ -131,12 +125,8 @@ def export(checkpoint: Checkpoint, target: Path, dtype: str | None, trust_remote
 
 def _write_model(checkpoint: Checkpoint, folder: Path, dtype: str | None, trust_remote_code: bool) -> None:
     if checkpoint.weights_path is None:
-        raise BadInput(
-            f"{checkpoint.path} was saved before the first update, so its model is the starting one"
-        )
-    export_model(
-        checkpoint.weights_path, folder, dtype or checkpoint.manifest.compute_dtype, trust_remote_code
-    )
+        raise BadInput(f"{checkpoint.path} was saved before the first update, so its model is the starting one")
+    export_model(checkpoint.weights_path, folder, dtype or checkpoint.manifest.compute_dtype, trust_remote_code)
     write_json(folder / "baton.json", {"step": checkpoint.manifest.step})
 
 
@@ -151,12 +141,8 @@ def _recipe(config: Config, inputs: Inputs, environment: SingleTurn) -> Recipe:
 
     def assignment_at(ticket: int) -> Assignment:
         seed = derive_seed(config.seed, ticket)
-        return Assignment(
-            stream[ticket], sampling, rollout.samples_per_prompt, seed, algorithm.advantage == "remax"
-        )
+        return Assignment(stream[ticket], sampling, rollout.samples_per_prompt, seed, algorithm.advantage == "remax")
 
-    penalty = OverlongPenalty(
-        rollout.max_response_tokens, reward.overlong_buffer_tokens, reward.overlong_penalty
-    )
+    penalty = OverlongPenalty(rollout.max_response_tokens, reward.overlong_buffer_tokens, reward.overlong_penalty)
     limit = algorithm.max_filtered_batches if algorithm.dynamic_sampling else None
     return Recipe(assignment_at, replace(environment, penalty=penalty), limit)

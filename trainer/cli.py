@@ -33,12 +33,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A config file.", show_default=False)]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Config keys to set.")]
-Accelerator = Annotated[
-    str | None, typer.Option(help=f"{' or '.join(PLATFORMS)}; by default the first found.")
-]
-Devices = Annotated[
-    int | None, typer.Option(min=1, help="Devices to use; by default all, or 1 worker on a CPU.")
-]
+Accelerator = Annotated[str | None, typer.Option(help=f"{' or '.join(PLATFORMS)}; by default the first found.")]
+Devices = Annotated[int | None, typer.Option(min=1, help="Devices to use; by default all, or 1 worker on a CPU.")]
 
 
 class Dtype(str, Enum):
@@ -53,9 +49,7 @@ def train(
     overrides: Overrides = None,
     accelerator: Accelerator = None,
     devices: Devices = None,
-    accept_changes: Annotated[
-        bool, typer.Option("--accept-changes", help="Go on although inputs changed.")
-    ] = False,
+    accept_changes: Annotated[bool, typer.Option("--accept-changes", help="Go on although inputs changed.")] = False,
     nodes: Annotated[int, typer.Option(hidden=True)] = 1,
     ray_address: Annotated[str | None, typer.Option(hidden=True)] = None,
     attempt_dir: Annotated[Path | None, typer.Option(hidden=True)] = None,
@@ -107,12 +101,8 @@ def evaluate(
 def export(
     source: Annotated[str, typer.Argument(metavar="RUN[:STEP]", help="A run's folder, or a checkpoint's.")],
     target: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new folder for the model.")],
-    dtype: Annotated[
-        Dtype | None, typer.Option(help="By default the precision that the run computed in.")
-    ] = None,
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run the model's own code.")
-    ] = False,
+    dtype: Annotated[Dtype | None, typer.Option(help="By default the precision that the run computed in.")] = None,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder. It needs only a CPU."""
     with _exit_code():
@@ -145,9 +135,7 @@ def _checkpoint(reference: str) -> Checkpoint:
     return checkpoint_at(RunFolder(path), step)
 
 
-def _machines(
-    accelerator: str | None, nodes: int, devices: int | None, ray_address: str | None
-) -> "Machines":
+def _machines(accelerator: str | None, nodes: int, devices: int | None, ray_address: str | None) -> "Machines":
     from trainer import build
 
     if accelerator not in (None, *PLATFORMS):
@@ -155,9 +143,7 @@ def _machines(
     platform = PLATFORMS[accelerator] if accelerator else detect_platform()
     found = platform.device_count()
     if platform.is_accelerator and found < (devices or 1):
-        raise errors.BadInput(
-            f"{socket.gethostname()} shows {found} {platform.name} devices, not {devices or 1}"
-        )
+        raise errors.BadInput(f"{socket.gethostname()} shows {found} {platform.name} devices, not {devices or 1}")
     return build.Machines(platform, nodes, devices or found, ray_address)
 
 

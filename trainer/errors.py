@@ -1,6 +1,6 @@
 """The ways in which a run ends early, and the exit codes that tell them apart.
 
-The supervisor imports this on the host, so it needs only the standard library of Python 3.8.
+The supervisor imports this on the host, so it needs only the standard library of Python 3.9.
 """
 
 from __future__ import annotations
@@ -12,6 +12,9 @@ EXIT_FINISHED = 0
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_STOPPED = 75
+
+BAD_INPUT, OUT_OF_MEMORY, NODE_MISSING, CRASH = "bad input", "out of memory", "node missing", "crash"
+"""The words by which failures are recorded."""
 
 
 class BadInput(Exception):
@@ -37,6 +40,10 @@ class WorkerDied(RunError):
     """A process ended without a word. What its peers raise at the same time is only the echo."""
 
 
+class NotJoined(RunError):
+    """A node of the job never became part of its cluster."""
+
+
 class OutOfMemory(RunError):
     """A device or the host had no memory left."""
 
@@ -50,9 +57,8 @@ class Stopped(Exception):
 
 
 def kind_of(error: BaseException) -> str:
-    """The word by which a failure is recorded."""
-    kinds = {BadInput: "bad input", OutOfMemory: "out of memory", WorkerDied: "worker died"}
-    return next((kind for cls, kind in kinds.items() if isinstance(error, cls)), "crash")
+    kinds = {BadInput: BAD_INPUT, OutOfMemory: OUT_OF_MEMORY, NotJoined: NODE_MISSING}
+    return next((kind for cls, kind in kinds.items() if isinstance(error, cls)), CRASH)
 
 
 class Faults:
@@ -60,6 +66,9 @@ class Faults:
 
     def __init__(self) -> None:
         self._found: list[str] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
 
     def add(self, *faults: str) -> None:
         self._found.extend(fault for fault in faults if fault not in self._found)

@@ -47,10 +47,13 @@ FREE_KEYS = (
 PACKAGES = ("baton-rl", "torch", "transformers", "vllm", "ray", "submitit", "math-verify")
 
 
-def identify(config: Config) -> Identity:
+def identify(config: Config, with_model: bool = True) -> Identity:
     """Of a config whose sources are local."""
     identity: Identity = json.loads(json.dumps(dict(_settings(config))))
-    identity["model.path"] = f"fingerprint {ModelFiles(config.model.path).fingerprint()}"
+    if with_model:
+        identity["model.path"] = f"fingerprint {ModelFiles(config.model.path).fingerprint()}"
+    else:
+        del identity["model.path"]
     identity["data.train"] = [describe_data(file) for file in config.data.train]
     for key in ("reward.function", "algorithm.advantage", "algorithm.loss"):
         identity[key] = _describe_function(identity[key])

@@ -39,14 +39,10 @@ def load_inputs(config: Config, with_weights: bool = True) -> Inputs:
         for name, held_out in config.validation.sets.items():
             with faults.gather():
                 key = f"validation.sets.{name}.data"
-                validation[name] = load_prompts(
-                    held_out.data, config.data, tokenizer, key=key, drop_long=False
-                )
+                validation[name] = load_prompts(held_out.data, config.data, tokenizer, key=key, drop_long=False)
     faults.raise_any()
     assert train is not None
-    sources = sorted(
-        {source for prompts in (train, *validation.values()) for source in prompts.report.sources}
-    )
+    sources = sorted({source for prompts in (train, *validation.values()) for source in prompts.report.sources})
     for source in config.reward.by_source:
         if source not in sources:
             faults.add(f"reward.by_source.{source}: no row has this data_source; {suggest(source, sources)}")

@@ -73,9 +73,7 @@ class Journal:
             score = trajectory.verdict
             own = {
                 "row": group.row,
-                "prompt": self._inputs.tokenizer.decode(
-                    trajectory.token_ids[: trajectory.prompt_length].tolist()
-                ),
+                "prompt": self._inputs.tokenizer.decode(trajectory.token_ids[: trajectory.prompt_length].tolist()),
                 "response": self._inputs.response_text(trajectory.response_ids),
                 "reward": score.reward,
                 "score": score.value,
@@ -94,11 +92,7 @@ class Journal:
 def rewind_journal(staging: Staging, trained_step: int, is_logged: bool) -> None:
     """Forgets what a lost attempt wrote after its last checkpoint, so that each step stands once."""
     run, last_logged = staging.run, trained_step if is_logged else trained_step - 1
-    lines = (
-        run.metrics_file.read_text(errors="replace").splitlines(keepends=True)
-        if run.metrics_file.exists()
-        else []
-    )
+    lines = run.metrics_file.read_text(errors="replace").splitlines(keepends=True) if run.metrics_file.exists() else []
     staging.write(run.metrics_file, "".join(line for line in lines if _step_of(line) <= last_logged))
     for folder, last in ((ROLLOUTS, trained_step), (VALIDATION, last_logged)):
         for file in list_folder(run.path / folder):

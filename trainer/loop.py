@@ -88,9 +88,7 @@ class Loop:
         elif scores:
             self.journal.write_step(0, progress.metrics | scores)
         progress.metrics, progress.validation, progress.is_logged = {}, PoolState(), True
-        await self.saver.save_if_due(
-            progress, {key: scores[key] for key in scores if key.startswith("val-core/")}
-        )
+        await self.saver.save_if_due(progress, {key: scores[key] for key in scores if key.startswith("val-core/")})
 
     def _is_validation_due(self) -> bool:
         step, options = self.progress.step, self.config.validation

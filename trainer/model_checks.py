@@ -47,9 +47,7 @@ def _architecture_faults(settings: dict[str, Any], longest: int) -> Iterator[str
     # Up to these lengths, such a model computes just what one without the feature does.
     slides = "sliding_attention" in layers if layers else settings.get("use_sliding_window", True)
     rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
-    original = rope.get("original_max_position_embeddings") or settings.get(
-        "original_max_position_embeddings"
-    )
+    original = rope.get("original_max_position_embeddings") or settings.get("original_max_position_embeddings")
     limits = {
         "a sliding window": settings.get("sliding_window") if slides else None,
         "attention chunks": settings.get("attention_chunk_size"),

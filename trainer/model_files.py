@@ -21,9 +21,7 @@ _SAMPLES, _SAMPLE_BYTES = 128, 2**16
 def side_files(folder: Path) -> list[Path]:
     """All but the weights: config, tokenizer, chat template and the model's own code."""
     found = {file for pattern in SIDE_PATTERNS for file in folder.glob(pattern)}
-    return sorted(
-        file for file in found if not file.name.endswith(".index.json") and file.name != "baton.json"
-    )
+    return sorted(file for file in found if not file.name.endswith(".index.json") and file.name != "baton.json")
 
 
 def copy_side_files(source: Path, target: Path, but: str = "") -> list[Path]:
@@ -52,10 +50,7 @@ class ModelFiles:
 
     def weight_files(self) -> list[Path]:
         if (self.folder / INDEX).is_file():
-            return [
-                self.folder / name
-                for name in sorted(set(read_json(self.folder / INDEX)["weight_map"].values()))
-            ]
+            return [self.folder / name for name in sorted(set(read_json(self.folder / INDEX)["weight_map"].values()))]
         return [self.folder / "model.safetensors"]
 
     def weight_faults(self) -> Iterator[str]:

@@ -38,9 +38,7 @@ def open_run(run: RunFolder, config: Config, accept_changes: bool) -> dict[str, 
     return record | {"identity": identity}
 
 
-def restore_progress(
-    checkpoint: Checkpoint | None, record: dict[str, Any], config: Config, steps: int
-) -> Progress:
+def restore_progress(checkpoint: Checkpoint | None, record: dict[str, Any], config: Config, steps: int) -> Progress:
     settings, sets = digest(record["identity"]), validation_digest(config)
     if checkpoint is None:
         return Progress(record["id"], settings, steps, validation_digest=sets)

@@ -38,13 +38,9 @@ def place(rollout: RolloutConfig, platform: Platform, nodes: int, devices_per_no
     if rollout.devices != "shared" and count >= len(slots):
         faults.add(f"rollout.devices: {count} of the job's {len(slots)} devices leaves none for the learner")
     if engine == "torch" and split > 1:
-        faults.add(
-            "rollout.tensor_parallel: the torch sampler can't be split; set it to 1, or rollout.engine=vllm"
-        )
+        faults.add("rollout.tensor_parallel: the torch sampler can't be split; set it to 1, or rollout.engine=vllm")
     elif devices_per_node % split:
-        faults.add(
-            f"rollout.tensor_parallel: {split} does not divide the {devices_per_node} devices of a node"
-        )
+        faults.add(f"rollout.tensor_parallel: {split} does not divide the {devices_per_node} devices of a node")
     elif count % split:
         faults.add(f"rollout.tensor_parallel: {split} does not divide rollout.devices, {count}")
     if rollout.engine == "torch" and rollout.vllm:

@@ -1,6 +1,6 @@
 """Signals and process trees on Linux.
 
-The supervisor imports this on the host, so it needs only the standard library of Python 3.8.
+The supervisor imports this on the host, so it needs only the standard library of Python 3.9.
 """
 
 from __future__ import annotations

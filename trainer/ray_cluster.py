@@ -119,11 +119,7 @@ class RayNode:
         head = ["--head", "--port=0", "--include-dashboard=false", "--no-monitor"]
         return [
             *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block"),
-            *(
-                [f"--address={head_address}"]
-                if head_address
-                else [*head, f"--ray-client-server-port={client_port}"]
-            ),
+            *([f"--address={head_address}"] if head_address else [*head, f"--ray-client-server-port={client_port}"]),
             f"--node-ip-address={self.address.ip}",
             f"--temp-dir={self.scratch / 'ray'}",
             f"--num-cpus={self.cpus}",
@@ -155,9 +151,7 @@ class RayNode:
                 stderr=log,
                 preexec_fn=die_with_parent,
             )
-        while b"Ray runtime started" not in self.log_file.read_bytes() or not (
-            head_address or self.head_address()
-        ):
+        while b"Ray runtime started" not in self.log_file.read_bytes() or not (head_address or self.head_address()):
             self.require_alive(process)
             keep_waiting()
             time.sleep(0.05)

@@ -1,6 +1,6 @@
 """The layout of a run's folder, which is all that runner and trainer share.
 
-The supervisor imports this on the host, so it needs only the standard library of Python 3.8.
+The supervisor imports this on the host, so it needs only the standard library of Python 3.9.
 """
 
 from __future__ import annotations
@@ -39,9 +39,7 @@ def checkpoint_place(path: Path) -> tuple[int, int]:
 def split_step(reference: str) -> tuple[str, int | None]:
     """Of RUN[:STEP]."""
     run, _, step = reference.rpartition(":")
-    return (
-        (run, int(step)) if run and step.isdecimal() and not Path(reference).exists() else (reference, None)
-    )
+    return (run, int(step)) if run and step.isdecimal() and not Path(reference).exists() else (reference, None)
 
 
 def list_folder(folder: Path) -> list[Path]:
@@ -103,9 +101,7 @@ class AttemptFolder:
     def report_error(self, source: str, kind: str, message: str) -> None:
         # Where the disk is full, the exit code still tells of the failure.
         with contextlib.suppress(OSError):
-            write_json(
-                self.path / f"error-{source}.json", {"time": time.time(), "kind": kind, "message": message}
-            )
+            write_json(self.path / f"error-{source}.json", {"time": time.time(), "kind": kind, "message": message})
 
     def first_error(self) -> dict[str, Any] | None:
         """Later ones are mostly its consequences."""
@@ -165,9 +161,7 @@ class RunFolder:
     def read_record(self) -> dict[str, Any]:
         record: dict[str, Any] = read_json(self.record_file)
         if record.get("format") != FORMAT:
-            raise BadInput(
-                f"{self.record_file} has format {record.get('format')}, not {FORMAT}; upgrade Baton"
-            )
+            raise BadInput(f"{self.record_file} has format {record.get('format')}, not {FORMAT}; upgrade Baton")
         return record
 
     def attempt(self, number: int) -> AttemptFolder:

@@ -21,17 +21,13 @@ def replace_sources(config: Config, replace: Callable[[Kind, str, str], str]) ->
     tree = config.model_dump(mode="json")
     for kind, key, holder, name in _references(tree):
         value = holder[name]
-        holder[name] = (
-            [replace(kind, key, item) for item in value] if kind == "data" else replace(kind, key, value)
-        )
+        holder[name] = [replace(kind, key, item) for item in value] if kind == "data" else replace(kind, key, value)
     return Config.model_validate(tree)
 
 
 def list_sources(config: Config, wanted: Kind) -> list[tuple[str, str]]:
     """Dotted keys and references."""
-    found = [
-        (key, holder[name]) for kind, key, holder, name in _references(config.model_dump()) if kind == wanted
-    ]
+    found = [(key, holder[name]) for kind, key, holder, name in _references(config.model_dump()) if kind == wanted]
     return [(key, item) for key, value in found for item in (value if wanted == "data" else [value])]
 
 
@@ -42,10 +38,7 @@ def _references(tree: dict[str, Any]) -> Iterator[tuple[Kind, str, dict[str, Any
         yield "data", f"validation.sets.{name}.data", held_out, "data"
     functions = [
         ("reward.function", tree["reward"], "function"),
-        *(
-            (f"reward.by_source.{key}.function", own, "function")
-            for key, own in tree["reward"]["by_source"].items()
-        ),
+        *((f"reward.by_source.{key}.function", own, "function") for key, own in tree["reward"]["by_source"].items()),
         ("algorithm.advantage", tree["algorithm"], "advantage"),
         ("algorithm.loss", tree["algorithm"], "loss"),
     ]

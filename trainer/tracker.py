@@ -5,6 +5,7 @@ import os
 import queue
 import threading
 from collections.abc import Mapping
+from typing import Any
 
 from trainer.config import Config
 from trainer.run_folder import RunFolder
@@ -19,9 +20,7 @@ class Tracker:
 
     def __init__(self, config: Config, run: RunFolder, run_id: str) -> None:
         self._lines: queue.SimpleQueue[tuple[int, dict[str, float]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(
-            target=self._serve, args=(config, run, run_id), name="wandb", daemon=True
-        )
+        self._thread = threading.Thread(target=self._serve, args=(config, run, run_id), name="wandb", daemon=True)
         self._thread.start()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -34,7 +33,7 @@ class Tracker:
 
     def _serve(self, config: Config, run: RunFolder, run_id: str) -> None:
         # Compute nodes seldom have a network, so the user says when they do.
-        mode = os.environ.get("WANDB_MODE", "offline")
+        mode: Any = os.environ.get("WANDB_MODE", "offline")
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         try:
             import wandb

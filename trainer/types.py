@@ -67,9 +67,7 @@ class Trajectory:
     @classmethod
     def start(cls, token_ids: Ints) -> Trajectory:
         count = len(token_ids)
-        return cls(
-            token_ids, np.zeros(count, bool), np.zeros(count, np.float32), np.zeros(count, np.int32), count
-        )
+        return cls(token_ids, np.zeros(count, bool), np.zeros(count, np.float32), np.zeros(count, np.int32), count)
 
     def extended(
         self, token_ids: Sequence[int], log_probs: Sequence[float], version: int, finish: Finish | None

@@ -59,9 +59,7 @@ def _import_file(file: Path) -> ModuleType:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         del sys.modules[name]
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)
-        ]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
         where = f"{file}:{lines[-1]}" if lines else file
         kind = MissingPackage if isinstance(error, ModuleNotFoundError) else BadInput
         raise kind(f"{where}: importing it raised {type(error).__name__}: {error}") from error

@@ -22,9 +22,7 @@ from trainer.types import Group
 
 def validation_digest(config: Config) -> str:
     sets = config.validation.sets.items()
-    return digest(
-        [(name, own.model_dump(exclude={"data"}), list(map(describe_data, own.data))) for name, own in sets]
-    )
+    return digest([(name, own.model_dump(exclude={"data"}), list(map(describe_data, own.data))) for name, own in sets])
 
 
 class Validator:
@@ -63,9 +61,7 @@ def _sampling(held_out: ValidationSet, config: Config) -> Sampling:
 
 
 def validation_metrics(by_set: dict[str, list[Group]]) -> Metrics:
-    return {
-        key: value for name, groups in by_set.items() for key, value in _set_metrics(name, groups).items()
-    }
+    return {key: value for name, groups in by_set.items() for key, value in _set_metrics(name, groups).items()}
 
 
 def _set_metrics(name: str, groups: Sequence[Group]) -> Metrics:
@@ -79,10 +75,7 @@ def _set_metrics(name: str, groups: Sequence[Group]) -> Metrics:
     aux = {}
     if k > 1:
         core[f"acc/pass@{k}"] = [pass_at(own, k) for own in accuracies]
-        aux = {
-            f"acc/pass@{2**n}": [pass_at(own, 2**n) for own in accuracies]
-            for n in range(1, (k - 1).bit_length())
-        }
+        aux = {f"acc/pass@{2**n}": [pass_at(own, 2**n) for own in accuracies] for n in range(1, (k - 1).bit_length())}
         if any("pred" in score.fields for own in scores for score in own):
             answers = [[score.fields.get("pred") for score in own] for own in scores]
             core[f"acc/maj@{k}/mean"] = list(map(majority_accuracy, answers, accuracies))
@@ -110,9 +103,7 @@ def pass_at(accuracies: Sequence[float], k: int) -> float:
 
 def majority_accuracy(answers: Sequence[object], accuracies: Sequence[float]) -> float:
     """That of the commonest answer. Tied answers share the credit, and a missing one has no vote."""
-    votes = [
-        (str(answer), own) for answer, own in zip(answers, accuracies, strict=True) if answer is not None
-    ]
+    votes = [(str(answer), own) for answer, own in zip(answers, accuracies, strict=True) if answer is not None]
     counts = Counter(answer for answer, _ in votes)
     most = max(counts.values(), default=0)
     return fmean([own for answer, own in votes if counts[answer] == most] or accuracies)

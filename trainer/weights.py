@@ -43,9 +43,7 @@ def fill_buckets(weights: Iterable[tuple[str, Tensor]], bucket_bytes: int = BUCK
         while offset < len(raw):
             size = min(len(raw) - offset, bucket_bytes - used)
             buffer[used : used + size] = raw[offset : offset + size]
-            pieces.append(
-                Piece(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), offset, size)
-            )
+            pieces.append(Piece(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), offset, size))
             offset, used = offset + size, used + size
             if used == bucket_bytes:
                 yield Bucket(pieces, buffer.numpy())
@@ -68,9 +66,7 @@ class Assembler:
         data = torch.from_numpy(np.require(bucket.data, requirements="W"))
         for name, shape, dtype, offset, size in bucket.pieces:
             if offset == 0:
-                self._partial[name] = torch.empty(
-                    tuple(shape), dtype=getattr(torch, dtype), device=self._device
-                )
+                self._partial[name] = torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self._device)
             raw = _bytes_of(self._partial[name])
             raw[offset : offset + size] = data[start : start + size]
             start += size

@@ -89,9 +89,7 @@ class Remote(Generic[T]):
         **_: P.kwargs,
     ) -> R: ...
     @overload
-    async def call(
-        self, method: Callable[Concatenate[T, P], R], /, *arguments: P.args, **_: P.kwargs
-    ) -> R: ...
+    async def call(self, method: Callable[Concatenate[T, P], R], /, *arguments: P.args, **_: P.kwargs) -> R: ...
     async def call(self, method: Callable[..., Any], /, *arguments: Any, **_: Any) -> Any:
         return await asyncio.wrap_future(self.submit(method, *arguments))
 

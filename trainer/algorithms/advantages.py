@@ -66,9 +66,7 @@ def _centre(rewards: Rewards) -> Tensor:
     """Each reward less its group's mean. A group of one has no baseline."""
     scores, group = rewards.per_response, rewards.group
     # Measured from the group's lowest, equal rewards are exactly 0, and rounding can't pass for a signal.
-    lowest = scores.new_zeros(int(group.max()) + 1).scatter_reduce(
-        0, group, scores, "amin", include_self=False
-    )
+    lowest = scores.new_zeros(int(group.max()) + 1).scatter_reduce(0, group, scores, "amin", include_self=False)
     above = scores - lowest[group]
     return torch.where(count_by(group) > 1, above - mean_by(above, group), scores)
 

@@ -87,8 +87,6 @@ def _highest(values: Tensor, options: AlgorithmConfig) -> Tensor:
     return chosen
 
 
-LOSSES: dict[str, PolicyLoss] = {
-    function.__name__: function for function in (ppo_clip, gspo, cispo, clip_cov, kl_cov)
-}
+LOSSES: dict[str, PolicyLoss] = {function.__name__: function for function in (ppo_clip, gspo, cispo, clip_cov, kl_cov)}
 SELECTORS: dict[str, Selector] = {"clip_cov": draw_within_bounds, "kl_cov": take_highest_covariance}
 """The losses that need a pass over the whole update first."""

@@ -10,7 +10,5 @@ def learning_rate(step: int, horizon_steps: int, options: OptimConfig) -> float:
     if step <= options.warmup_steps:
         return options.lr * step / options.warmup_steps
     done = min((step - 1 - options.warmup_steps) / max(horizon_steps - options.warmup_steps, 1), 1.0)
-    height = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[
-        options.schedule
-    ]
+    height = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[options.schedule]
     return options.lr * (options.final_lr_fraction + (1 - options.final_lr_fraction) * height)

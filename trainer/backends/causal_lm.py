@@ -29,9 +29,7 @@ def _attention(
         if kwargs.get(name) is not None:
             raise NotImplementedError(f"its attention has {feature}")
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    output = kwargs["baton_attend"](
-        id(module), *(tensor[0].transpose(0, 1) for tensor in (query, key, value)), scale
-    )
+    output = kwargs["baton_attend"](id(module), *(tensor[0].transpose(0, 1) for tensor in (query, key, value)), scale)
     return output[None], None
 
 
@@ -51,9 +49,7 @@ def load_causal_lm(model: ModelConfig, dtype: torch.dtype | str) -> Any:
             output_loading_info=True,
         )
     except (KeyError, ValueError) as error:
-        reason = (
-            f"it doesn't load as a causal model with exchangeable attention: {str(error).splitlines()[0]}"
-        )
+        reason = f"it doesn't load as a causal model with exchangeable attention: {str(error).splitlines()[0]}"
         raise BadInput(refusal(model.path, config.model_type, reason)) from error
     if missing := sorted(report["missing_keys"]):
         reason = f"its files lack {', '.join(missing[:3])}, which would be random"
@@ -82,9 +78,7 @@ class PackedAttention:
 
     def __init__(self, lengths: Sequence[int], platform: Platform, device: torch.device) -> None:
         self.positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
-        self._segments = Segments(
-            lengths, torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-        )
+        self._segments = Segments(lengths, torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device))
         self._platform = platform
 
     def __call__(self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

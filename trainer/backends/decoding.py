@@ -60,11 +60,7 @@ class Decoder:
 
         token_ids = torch.from_numpy(np.concatenate(starts)).to(self._device, torch.int64)
         hidden = hidden_states(self._lm, token_ids, packed.positions, attend)
-        last = {
-            slot: end - 1
-            for alike, end in zip(slots.values(), accumulate(lengths), strict=True)
-            for slot in alike
-        }
+        last = {slot: end - 1 for alike, end in zip(slots.values(), accumulate(lengths), strict=True) for slot in alike}
         self._extend(rows, hidden[[last[slot] for slot in range(first, len(self.rows))]])
 
     @torch.no_grad()
@@ -80,9 +76,7 @@ class Decoder:
             keys[slots, :, positions], values[slots, :, positions] = key.to(keys.dtype), value
             # The query heads that share a key head stand where the query's tokens usually do.
             grouped = query.reshape(count, key.shape[1], -1, query.shape[2]).to(keys.dtype)
-            return scaled_dot_product_attention(grouped, keys, values, visible, scale=scale).reshape(
-                query.shape
-            )
+            return scaled_dot_product_attention(grouped, keys, values, visible, scale=scale).reshape(query.shape)
 
         token_ids = torch.tensor([row.token_ids[-1] for row in self.rows], device=self._device)
         self._extend(self.rows, hidden_states(self._lm, token_ids, positions, attend))

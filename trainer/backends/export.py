@@ -14,9 +14,7 @@ from trainer.model_files import copy_side_files
 def export_model(checkpoint: Path, target: Path, dtype: str, trust_remote_code: bool) -> None:
     """`checkpoint` holds weights itself. The starting model isn't needed."""
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.from_pretrained(
-        checkpoint / MODEL_FILES, trust_remote_code=trust_remote_code
-    )
+    config = transformers.AutoConfig.from_pretrained(checkpoint / MODEL_FILES, trust_remote_code=trust_remote_code)
     with torch.device("meta"):
         lm = transformers.AutoModelForCausalLM.from_config(
             config, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code

@@ -96,9 +96,7 @@ class FsdpEngine:
 
     def _make_optimizer(self) -> torch.optim.AdamW:
         options, parameters = self._config.optim, list(self._policy.parameters())
-        optimizer = torch.optim.AdamW(
-            parameters, betas=options.betas, weight_decay=options.weight_decay, fused=True
-        )
+        optimizer = torch.optim.AdamW(parameters, betas=options.betas, weight_decay=options.weight_decay, fused=True)
         # Made now, the state has the same shape in every checkpoint, and its memory is claimed before vLLM's.
         for parameter in parameters:
             optimizer.state[parameter] = {

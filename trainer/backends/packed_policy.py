@@ -33,13 +33,9 @@ class PackedPolicy(nn.Module):
     def recompute_activations(self) -> None:
         """Gradient checkpointing. The model's own works only in training mode, which would turn dropout on."""
         for layer in self.layers():
-            layer.forward = functools.partial(
-                checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False
-            )
+            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
-    def forward(
-        self, sequences: Sequence[Ints], masks: Sequence[Flags], temperature: float
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, sequences: Sequence[Ints], masks: Sequence[Flags], temperature: float) -> tuple[Tensor, Tensor]:
         """The log-prob and the entropy of each token whose mask is set. A first token's never is."""
         token_ids = torch.from_numpy(np.concatenate(sequences)).to(self._device, torch.int64)
         sampled = torch.from_numpy(np.flatnonzero(np.concatenate(masks))).to(self._device)

@@ -28,6 +28,8 @@ REGISTER_SECONDS = 60
 
 R = TypeVar("R")
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Node:
@@ -73,9 +75,7 @@ class RayWorker:
 
         def settle(call: Future[Any]) -> None:
             if isinstance(error := call.exception(), ray.exceptions.RayActorError):
-                reply.set_exception(
-                    WorkerDied(f"{self.label} died: it was killed, crashed or lost its node\n{error}")
-                )
+                reply.set_exception(WorkerDied(f"{self.label} died: it was killed, crashed or lost its node\n{error}"))
             elif error:
                 reply.set_exception(RunError(f"{self.label}: {error}"))
             elif isinstance(result := call.result(), _Failure):
@@ -103,7 +103,13 @@ def connect(address: str, platform: Platform, devices: int) -> Iterator[list[Nod
                 found = ", ".join(f"{node.devices} on {node.name}" for node in _nodes(platform))
                 raise RunError(f"the job has {devices} devices, but Ray knows only of {found}")
             time.sleep(0.2)
-        yield sorted(_nodes(platform), key=lambda node: (node.ip != head_ip, node.name))
+        nodes = sorted(_nodes(platform), key=lambda node: (node.ip != head_ip, node.name))
+        total = ray.cluster_resources()
+        log.info(
+            "Ray is up at %s on %s, with %d CPUs and an object store of %d MiB.",
+            *(address, ", ".join(node.name for node in nodes), total["CPU"], total["object_store_memory"] / 2**20),
+        )
+        yield nodes
     finally:
         ray.shutdown()
 

@@ -57,7 +57,8 @@ class _Reader(dcp.FileSystemReader):
 
 def save_shards(parts: Mapping[str, dict[str, Tensor]], folder: Path, group: Any) -> FileRecords:
     """Each part goes in a folder of its name. Returns the files that this rank wrote."""
-    rank, files = dist.get_rank(group), []
+    rank = dist.get_rank(group)
+    files: list[Path] = []
     for part, tensors in parts.items():
         writer = dcp.FileSystemWriter(folder / part, sync_files=True, per_thread_copy_ahead=0, overwrite=True)
         try:
@@ -73,13 +74,9 @@ def load_shards(tensors: dict[str, Tensor], folder: Path, group: Any = None) -> 
     """In place. Without a group, one process reads it all."""
     reader = _Reader(folder)
     saved = reader.read_metadata().state_dict_metadata
-    shapes = {
-        name: entry.size for name, entry in saved.items() if isinstance(entry, dcp.TensorStorageMetadata)
-    }
+    shapes = {name: entry.size for name, entry in saved.items() if isinstance(entry, dcp.TensorStorageMetadata)}
     wanted = {name: tensor.shape for name, tensor in tensors.items()}
-    if odd := sorted(
-        name for name in {*saved, *wanted} if name not in shapes or shapes[name] != wanted.get(name)
-    ):
+    if odd := sorted(name for name in {*saved, *wanted} if name not in shapes or shapes[name] != wanted.get(name)):
         raise BadInput(f"{folder} is of another model: {odd[0]} is missing on one side, or has another shape")
     try:
         with warnings.catch_warnings():

@@ -59,18 +59,14 @@ class Hiring:
         machines = self.machines
         placement = place(self.config.rollout, machines.platform, machines.nodes, machines.devices_per_node)
         if placement.engine == "vllm" and importlib.util.find_spec("vllm") is None:
-            raise BadInput(
-                f"rollout.engine: {sys.executable} has no vLLM; install it, or set rollout.engine=torch"
-            )
+            raise BadInput(f"rollout.engine: {sys.executable} has no vLLM; install it, or set rollout.engine=torch")
         log.info(
-            "Starting %d learner ranks and %d %s samplers on %s %s devices.",
-            *(len(placement.learner), len(placement.replicas), placement.engine),
+            "Starting the learner (ranks: %d) and %s samplers (replicas: %d) on %s %s devices.",
+            *(len(placement.learner), placement.engine, len(placement.replicas)),
             *("shared" if placement.is_shared else "separate", machines.platform.name),
         )
         if not placement.needs_ray:
-            yield await self.stop.abandoning(
-                self._start(placement, lambda role, slot: ThreadWorker(role), None)
-            )
+            yield await self.stop.abandoning(self._start(placement, lambda role, slot: ThreadWorker(role), None))
             return
         from trainer.backends import ray_workers
 
@@ -96,8 +92,7 @@ class Hiring:
         ranks = [hire(f"learner rank {rank}", slot) for rank, slot in enumerate(placement.learner)]
         replicas = [hire(f"sampler {index}", slots[0]) for index, slots in enumerate(placement.replicas)]
         seats = [
-            Seat(platform, slot.device, rank, len(ranks), store_address)
-            for rank, slot in enumerate(placement.learner)
+            Seat(platform, slot.device, rank, len(ranks), store_address) for rank, slot in enumerate(placement.learner)
         ]
         models: dict[str, Ranks] = {}
         samplers: list[Remote[Sampler]] = []
@@ -136,6 +131,4 @@ class Hiring:
             await start_samplers()
         else:
             await gather([start_learner(), start_samplers()])
-        return Team(
-            models["policy"], models.get("reference"), Replicas(samplers, placement.is_shared, self.heartbeat)
-        )
+        return Team(models["policy"], models.get("reference"), Replicas(samplers, placement.is_shared, self.heartbeat))

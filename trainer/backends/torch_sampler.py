@@ -24,9 +24,7 @@ R = TypeVar("R")
 
 
 class TorchSampler:
-    def __init__(
-        self, config: Config, platform: Platform, devices: Sequence[int], end_tokens: frozenset[int]
-    ) -> None:
+    def __init__(self, config: Config, platform: Platform, devices: Sequence[int], end_tokens: frozenset[int]) -> None:
         device = platform.claim(devices[0])
         lm = load_causal_lm(config.model, getattr(torch, platform.compute_dtype)).to(device)
         self._platform = platform
@@ -44,11 +42,11 @@ class TorchSampler:
 
     async def generate(self, request: Request) -> Completion:
         row = Row(request)
-        reply = self._replies[row] = asyncio.get_running_loop().create_future()
+        self._replies[row] = asyncio.get_running_loop().create_future()
         self._waiting.append(row)
         if self._serving is None:
             self._serving = asyncio.create_task(self._serve())
-        return await asyncio.shield(reply)
+        return await asyncio.shield(self._replies[row])
 
     async def interrupt(self) -> None:
         if self._serving is not None:
@@ -67,9 +65,7 @@ class TorchSampler:
 
     async def finish_update(self, version: int, witnesses: Sequence[str]) -> Receipt:
         self._version = version
-        return Receipt(
-            version, await self._on_thread(lambda: {n: [checksum(self._weights[n])] for n in witnesses})
-        )
+        return Receipt(version, await self._on_thread(lambda: {n: [checksum(self._weights[n])] for n in witnesses}))
 
     async def close(self) -> None:
         await self.interrupt()

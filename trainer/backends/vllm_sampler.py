@@ -53,9 +53,7 @@ def engine_arguments(config: Config, platform: Platform) -> dict[str, Any]:
 
 
 class VllmSampler:
-    def __init__(
-        self, config: Config, platform: Platform, devices: Sequence[int], end_tokens: frozenset[int]
-    ) -> None:
+    def __init__(self, config: Config, platform: Platform, devices: Sequence[int], end_tokens: frozenset[int]) -> None:
         set_variables(os.environ, platform.sampler_variables(devices, os.environ))
         os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
@@ -69,9 +67,7 @@ class VllmSampler:
         arguments = engine_arguments(config, platform)
         known = [field.name for field in dataclasses.fields(vllm.AsyncEngineArgs)]
         if unknown := [key for key in arguments if key not in known]:
-            raise BadInput(
-                *(f"rollout.vllm.{key}: vLLM has no such option; {suggest(key, known)}" for key in unknown)
-            )
+            raise BadInput(*(f"rollout.vllm.{key}: vLLM has no such option; {suggest(key, known)}" for key in unknown))
         self._engine = AsyncLLM.from_engine_args(vllm.AsyncEngineArgs(**arguments))
         self._end_tokens = sorted(end_tokens)
         self._sleep_level = platform.sleep_level
@@ -131,9 +127,7 @@ class VllmSampler:
         self._bucket.write(bucket.data.data)
         self._bucket.flush()
         file = f"/proc/{os.getpid()}/fd/{self._bucket.fileno()}"
-        await self._engine.collective_rpc(
-            "baton_load_bucket", args=(file, [list(piece) for piece in bucket.pieces])
-        )
+        await self._engine.collective_rpc("baton_load_bucket", args=(file, [list(piece) for piece in bucket.pieces]))
 
     async def finish_update(self, version: int, witnesses: Sequence[str]) -> Receipt:
         if self._is_asleep:

@@ -49,9 +49,7 @@ class Manifest:
         try:
             fields = json.loads((folder / MANIFEST).read_bytes())
             if fields["format"] > FORMAT:
-                raise BadInput(
-                    f"{folder} has format {fields['format']}, which is newer than {FORMAT}; upgrade Baton"
-                )
+                raise BadInput(f"{folder} has format {fields['format']}, which is newer than {FORMAT}; upgrade Baton")
             return cls(**fields)
         except (FileNotFoundError, NotADirectoryError):
             raise Damaged(f"{folder.name}/{MANIFEST} is missing") from None

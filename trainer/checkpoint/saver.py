@@ -95,9 +95,7 @@ class Saver:
                 "The earlier ones are unharmed: see to disk space and quota, then resume"
             ) from error
 
-    def _commit(
-        self, draft: Path, manifest: Manifest, shards: FileRecords, state: dict[str, bytes]
-    ) -> Checkpoint:
+    def _commit(self, draft: Path, manifest: Manifest, shards: FileRecords, state: dict[str, bytes]) -> Checkpoint:
         draft.mkdir(exist_ok=True)
         files = [draft / name for name in state]
         for file in files:

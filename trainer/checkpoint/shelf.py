@@ -81,9 +81,7 @@ def find_resumable(staging: Staging) -> Checkpoint | None:
         if not checkpoint.is_resumable() or (checkpoint.weights_path is None and staging.has_saved):
             break
         for passed in damaged:
-            staging.commit(
-                staging.withdraw(passed), run.path / "damaged" / f"{passed.name}.{int(time.time())}"
-            )
+            staging.commit(staging.withdraw(passed), run.path / "damaged" / f"{passed.name}.{int(time.time())}")
         return checkpoint
     if run.checkpoint_paths() or staging.has_saved:
         raise BadInput(
@@ -105,9 +103,7 @@ def prune(staging: Staging, options: CheckpointConfig) -> None:
     if len(newest_by_weights) > 1:
         newest_by_weights.pop(None, None)
     resumable = list(newest_by_weights.values())[-options.keep :]
-    lasting = [
-        checkpoint for checkpoint in checkpoints if _is_milestone(checkpoint, options.keep_every_steps)
-    ]
+    lasting = [checkpoint for checkpoint in checkpoints if _is_milestone(checkpoint, options.keep_every_steps)]
     if best := best_checkpoint(checkpoints, options.keep_best):
         lasting.append(best)
     whole = {path for checkpoint in resumable for path in (checkpoint.path, checkpoint.weights_path)}
@@ -120,9 +116,7 @@ def prune(staging: Staging, options: CheckpointConfig) -> None:
             staging.discard(checkpoint.path)
         elif options.kept_contents == "weights" and checkpoint.manifest.has_optimizer:
             files = {
-                name: record
-                for name, record in checkpoint.manifest.files.items()
-                if not name.startswith(OPTIMIZER)
+                name: record for name, record in checkpoint.manifest.files.items() if not name.startswith(OPTIMIZER)
             }
             staging.write(checkpoint.path / MANIFEST, replace(checkpoint.manifest, files=files).to_text())
             staging.discard(checkpoint.path / OPTIMIZER)

@@ -50,9 +50,7 @@ class Staging:
 
     def require_ownership(self) -> None:
         if not self.path.is_dir():
-            raise RunError(
-                f"a newer attempt has taken over {self.run.path}, or the folder was moved; this one ends"
-            )
+            raise RunError(f"a newer attempt has taken over {self.run.path}, or the folder was moved; this one ends")
 
     def write(self, file: Path, text: str) -> None:
         self.require_ownership()

@@ -38,9 +38,7 @@ class Section(BaseModel):
         """Except for a key that can be switched off, null takes back what an earlier layer gave."""
         if not isinstance(value, dict):
             return {} if value is None else value
-        never_null = {
-            name for name, field in cls.model_fields.items() if type(None) not in get_args(field.annotation)
-        }
+        never_null = {name for name, field in cls.model_fields.items() if type(None) not in get_args(field.annotation)}
         return {key: item for key, item in value.items() if item is not None or key not in never_null}
 
 
@@ -107,9 +105,7 @@ def _one_or_many(value: Any) -> Any:
 
 def _without_nulls(value: Any) -> Any:
     """Null removes an entry that an earlier layer gave."""
-    return (
-        {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
-    )
+    return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
 def _typed(value: Any) -> Any:

@@ -24,9 +24,7 @@ def merge(base: Tree, over: Tree) -> Tree:
     merged = dict(base)
     for key, value in over.items():
         old = merged.pop(key, None)  # so that the key's origin is the later file's too
-        merged[key] = (
-            merge(old, value) if isinstance(old, dict) and isinstance(value, dict) and value else value
-        )
+        merged[key] = merge(old, value) if isinstance(old, dict) and isinstance(value, dict) and value else value
     return merged
 
 
@@ -68,9 +66,7 @@ def validate(tree: Tree, schema: type[Model], file: Path, others: Sequence[type[
     try:
         return schema.model_validate(tree)
     except ValidationError as error:
-        faults = (
-            fault for details in error.errors() for fault in _describe(details, tree, [schema, *others], file)
-        )
+        faults = (fault for details in error.errors() for fault in _describe(details, tree, [schema, *others], file))
         raise BadInput(*faults) from None
 
 

@@ -20,9 +20,7 @@ def load_config(file: Path, arguments: Sequence[str] = ()) -> Config:
     return resolve_config(file, [parse_override(argument, Config) for argument in arguments])
 
 
-def resolve_config(
-    file: Path, overrides: Sequence[Override], others: Sequence[type[BaseModel]] = ()
-) -> Config:
+def resolve_config(file: Path, overrides: Sequence[Override], others: Sequence[type[BaseModel]] = ()) -> Config:
     tree = _read_with_bases([file])
     for key, value in overrides:
         tree = assign(tree, key, value, Config)

@@ -69,9 +69,7 @@ def _size_faults(config: Config) -> Iterator[Fault]:
             f"{trainer.max_tokens_per_device} can't hold the longest sequence; raise it to {longest}, "
             "or lower data.max_prompt_tokens or rollout.max_response_tokens",
         )
-    if rollout.samples_per_prompt == 1 and (
-        algorithm.advantage in GROUP_ADVANTAGES or algorithm.dynamic_sampling
-    ):
+    if rollout.samples_per_prompt == 1 and (algorithm.advantage in GROUP_ADVANTAGES or algorithm.dynamic_sampling):
         user = "dynamic sampling" if algorithm.dynamic_sampling else algorithm.advantage
         yield (
             "rollout.samples_per_prompt",
@@ -117,9 +115,7 @@ def _validation_faults(config: Config) -> Iterator[Fault]:
         key = f"validation.sets.{name}"
         if not re.fullmatch(r"[\w-][\w.-]*", name):
             yield key, "a set's name may hold only letters, digits, `_`, `-` and `.`"
-        is_greedy = held_out.temperature == 0 or (
-            held_out.temperature is None and held_out.samples_per_prompt == 1
-        )
+        is_greedy = held_out.temperature == 0 or (held_out.temperature is None and held_out.samples_per_prompt == 1)
         if is_greedy and (held_out.top_p < 1 or held_out.top_k):
             yield key, "top_p and top_k do nothing in greedy decoding; give a temperature above 0"
     known = [
@@ -166,6 +162,4 @@ def _conditions(config: Config) -> Iterator[tuple[str, bool, str]]:
 def _is_changed(config: Config, key: str) -> bool:
     *path, name = key.split(".")
     section: Any = functools.reduce(getattr, path, config)
-    return bool(
-        getattr(section, name) != type(section).model_fields[name].get_default(call_default_factory=True)
-    )
+    return bool(getattr(section, name) != type(section).model_fields[name].get_default(call_default_factory=True))

@@ -17,9 +17,7 @@ from trainer.config.fields import (
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 DataFiles = Annotated[Many[DataReference], Field(min_length=1)]
-Aggregation = Literal[
-    "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
-]
+Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+"]
 
 
@@ -40,7 +38,7 @@ class DataConfig(Section):
     prompt_column: str | None = None
     """The column with the prompt, where it has none of the usual names."""
     answer_column: str | None = None
-    """The column with the ground truth, where it has none of the usual names."""
+    """The column with the ground truth, where it has none of the usual names; `none` if there is none."""
     prompt_template: str | None = None
     """Text around the last user message, in which `{prompt}` stands for that message."""
     system_prompt: str | None = None
@@ -48,7 +46,7 @@ class DataConfig(Section):
     chat_template_kwargs: Options = Field(default_factory=dict)
     """Passed to the chat template, such as Qwen3's `enable_thinking`."""
     fold_repeats: bool = True
-    """Whether rows with the same prompt and answer count once."""
+    """Whether rows with the same prompt, answer, source and `extra_info` count once."""
     shuffle: bool = True
     """Whether each pass over the data takes a new seeded order, instead of the file's."""
 

@@ -73,9 +73,7 @@ class _Dumper(yaml.SafeDumper):
     """Quotes text that starts like a number: PyYAML leaves `1e-6` bare, and we would read a number back."""
 
     def represent_text(self, text: str) -> yaml.Node:
-        return self.represent_scalar(
-            "tag:yaml.org,2002:str", text, style="'" if text[:1] in "+-.0123456789" else None
-        )
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style="'" if text[:1] in "+-.0123456789" else None)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
@@ -91,9 +89,7 @@ class _Reader:
             node = yaml.compose(text, Loader=yaml.SafeLoader)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line if error.problem_mark else 0
-            problem = (
-                "a tab stands here; YAML needs spaces" if "'\\t'" in str(error.problem) else error.problem
-            )
+            problem = "a tab stands here; YAML needs spaces" if "'\\t'" in str(error.problem) else error.problem
             raise BadInput(f"{self._origin(line)}: not valid YAML: {problem}") from error
         except yaml.YAMLError as error:
             raise BadInput(f"{self._source}: not valid YAML: {str(error).splitlines()[0]}") from error
@@ -113,11 +109,7 @@ class _Reader:
             raise BadInput(f"{self._source}: holds more than {MAX_VALUES:,} values once aliases are expanded")
         if isinstance(node, yaml.ScalarNode):
             quoted = node.style is not None
-            return (
-                None
-                if node.value in NULLS and not quoted
-                else Scalar(node.value, origin, self._folder, quoted)
-            )
+            return None if node.value in NULLS and not quoted else Scalar(node.value, origin, self._folder, quoted)
         if isinstance(node, yaml.SequenceNode):
             return [self._convert(item, depth + 1) for item in node.value]
         return self._convert_mapping(node, depth)

@@ -48,9 +48,7 @@ def load_tokenizer(model: ModelConfig) -> Any:
         ) from error
     # From a config.json alone, transformers makes a tokenizer with no vocabulary and raises nothing.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise BadInput(
-            f"{where}: has no tokenizer files; copy tokenizer.json and tokenizer_config.json there"
-        )
+        raise BadInput(f"{where}: has no tokenizer files; copy tokenizer.json and tokenizer_config.json there")
     return tokenizer
 
 
@@ -99,9 +97,7 @@ class ChatEncoder:
         return self._tokenizer([_bare_text(chat) for chat in chats], verbose=False)["input_ids"]
 
     def _apply(self, chats: Sequence[Messages], **how: Any) -> Any:
-        return self._tokenizer.apply_chat_template(
-            list(chats), add_generation_prompt=True, **how, **self._options
-        )
+        return self._tokenizer.apply_chat_template(list(chats), add_generation_prompt=True, **how, **self._options)
 
 
 def _bare_text(messages: Messages) -> str:

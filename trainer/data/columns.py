@@ -99,9 +99,7 @@ def find_layout(records: Sequence[Record], wanted: Wanted) -> Layout:
             f"data.answer_column to different columns; {columns_found(names)}"
         )
     source, extra_info = (next(iter(finder.named(name)), None) for name in ("data_source", "extra_info"))
-    others = (
-        () if is_verl else (name for name in names if (name,) not in (prompt, answer, source, extra_info))
-    )
+    others = () if is_verl else (name for name in names if (name,) not in (prompt, answer, source, extra_info))
     media = (name for name in names if plain(name) in ("images", "videos"))
     return Layout(prompt, answer, source, extra_info, tuple(others), tuple(media))
 
@@ -162,9 +160,7 @@ class _Finder:
 
     def _only(self, matches: Sequence[Column], role: str) -> Column:
         """Columns that are empty, or say the same as another, leave nothing to choose."""
-        contents = {
-            column: [value_at(record.values, column) for record in self.records] for column in matches
-        }
+        contents = {column: [value_at(record.values, column) for record in self.records] for column in matches}
         filled = [column for column in matches if any(value is not None for value in contents[column])]
         first = (filled or matches)[0]
         if all(contents[column] == contents[first] for column in filled):

@@ -113,9 +113,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
                     raise BadInput(f"line {number}: holds a NUL character; remove it. Data must be {FORMATS}")
                 # An older code page can't be told from its bytes, and a wrong guess garbles prompts unseen.
                 if not line.isascii() and _UNDECODED.search(line):
-                    raise BadInput(
-                        f"line {number}: not UTF-8 text; save the file as UTF-8 (in Excel, as CSV UTF-8)"
-                    )
+                    raise BadInput(f"line {number}: not UTF-8 text; save the file as UTF-8 (in Excel, as CSV UTF-8)")
                 # Joining files leaves their byte-order marks inside, and DOS ends a file with Ctrl-Z.
                 yield line.lstrip("\ufeff").rstrip("\x1a")
     except UnicodeError as error:

@@ -24,7 +24,7 @@ def generate(address: str) -> Table:
     chosen = (pairs[index] for index in permutation(len(pairs), derive_seed("addition"))[SPLITS[address]])
     return Table(
         [
-            Record({"question": f"What is {a}+{b}?", "answer": a + b, "data_source": "addition"}, row)
+            Record({"question": f"Calculate {a} + {b}.", "answer": a + b, "data_source": "addition"}, row)
             for row, (a, b) in enumerate(chosen)
         ]
     )

@@ -88,9 +88,7 @@ def _unwrapped(document: Any, wanted: Wanted) -> Any:
     if not isinstance(document, dict) or any(wanted.is_prompt(name) or name == own for name in document):
         return document
     lists = [
-        name
-        for name, value in document.items()
-        if isinstance(value, list) and value and isinstance(value[0], dict)
+        name for name, value in document.items() if isinstance(value, list) and value and isinstance(value[0], dict)
     ]
     if len(lists) > 1:
         raise BadInput(f"holds several lists of rows; save each in a file of its own; {columns_found(lists)}")
@@ -99,9 +97,7 @@ def _unwrapped(document: Any, wanted: Wanted) -> Any:
 
 def _as_row(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise ValueError(
-            f'expected an object such as {{"question": ..., "answer": ...}}, not {excerpt(value)}'
-        )
+        raise ValueError(f'expected an object such as {{"question": ..., "answer": ...}}, not {excerpt(value)}')
     return value
 
 

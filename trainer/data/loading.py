@@ -25,9 +25,7 @@ class PromptSet:
     report: DataReport
 
 
-def load_prompts(
-    files: Sequence[str], data: DataConfig, tokenizer: Any, *, key: str, drop_long: bool
-) -> PromptSet:
+def load_prompts(files: Sequence[str], data: DataConfig, tokenizer: Any, *, key: str, drop_long: bool) -> PromptSet:
     """`files` are local paths or `generated://` addresses, and `key` is where the config names them.
 
     Without `drop_long` a prompt over the limit is a fault: dropping it would change a benchmark unseen.
@@ -125,6 +123,5 @@ def _length_faults(problems: Sequence[Problem], tokens: Mapping[bytes, Ints], li
     longest = max(map(len, tokens.values()))
     return [
         *capped(faults),
-        f"dropping prompts would change what this set measures; raise data.max_prompt_tokens from {limit} "
-        f"to {longest}",
+        f"dropping prompts would change what this set measures; raise data.max_prompt_tokens from {limit} to {longest}",
     ]

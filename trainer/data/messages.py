@@ -50,9 +50,7 @@ def _parse_chat(text: str) -> Any:
         try:
             return ast.literal_eval(text.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise ValueError(
-                f"looks like a list of messages, but is not valid JSON: {excerpt(text)}"
-            ) from None
+            raise ValueError(f"looks like a list of messages, but is not valid JSON: {excerpt(text)}") from None
 
 
 def _message(item: dict[Any, Any]) -> dict[str, Any]:

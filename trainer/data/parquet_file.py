@@ -71,9 +71,7 @@ def _spell(array: Any, column: Column, ignored: Ignored) -> Any:
     if pa.types.is_dictionary(kind):
         return _spell(array.dictionary_decode(), column, ignored)
     if pa.types.is_struct(kind):
-        fields = (
-            ((*column, field.name), values) for field, values in zip(kind, array.flatten(), strict=True)
-        )
+        fields = (((*column, field.name), values) for field, values in zip(kind, array.flatten(), strict=True))
         parts = [_spell(values, inner, ignored) for inner, values in fields if not ignored(inner)]
         body = _join(_bytes(array.is_valid()), *parts)
     elif pa.types.is_list(kind) or pa.types.is_large_list(kind):

@@ -33,9 +33,7 @@ class DataReport:
     """The first prompt used, as the model sees it."""
 
     def lines(self) -> list[str]:
-        lines = [
-            f"{_count(self.rows, 'row')}, {_count(self.distinct, 'distinct prompt')}, {self.used:,} used"
-        ]
+        lines = [f"{_count(self.rows, 'row')}, {_count(self.distinct, 'distinct prompt')}, {self.used:,} used"]
         if self.folded:
             lines.append(f"{_count(self.folded, 'repeated row')} folded (data.fold_repeats=false keeps them)")
         elif self.repeats:

@@ -19,9 +19,7 @@ def chunked_log_probs(
     return log_probs, entropy
 
 
-def _chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float
-) -> Iterator[tuple[slice, Tensor]]:
+def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float) -> Iterator[tuple[slice, Tensor]]:
     size = max(CHUNK_LOGITS // len(weight), 1)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
@@ -44,9 +42,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         return log_probs, entropy
 
     @staticmethod
-    def backward(
-        ctx: Any, by_log_prob: Tensor | None, by_entropy: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, by_log_prob: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, entropy = ctx.saved_tensors
         if by_log_prob is None:
             by_log_prob = torch.zeros_like(entropy)

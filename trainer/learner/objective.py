@@ -48,9 +48,7 @@ def tokens_of(samples: Sequence[Sample], log_probs: Tensor) -> Tokens:
     is_first_update = first.old_log_probs is None
     return Tokens(
         log_probs=log_probs,
-        old_log_probs=log_probs.detach()
-        if is_first_update
-        else flatten((s.old_log_probs for s in samples), device),
+        old_log_probs=log_probs.detach() if is_first_update else flatten((s.old_log_probs for s in samples), device),
         advantages=flatten((s.advantages for s in samples), device),
         response=response_index(samples, device),
         singled_out=None if first.singled_out is None else flatten((s.singled_out for s in samples), device),
@@ -70,9 +68,7 @@ class Objective:
         tokens = tokens_of(samples, outputs.log_probs)
         policy = pick(options.loss, LOSSES)(tokens, options)
         if not isinstance(policy, TokenLoss) or policy.loss.shape != tokens.log_probs.shape:
-            raise BadInput(
-                f"algorithm.loss: {options.loss} must return a TokenLoss with one loss for each token"
-            )
+            raise BadInput(f"algorithm.loss: {options.loss} must return a TokenLoss with one loss for each token")
 
         def share(values: Tensor) -> Tensor:
             return aggregate(values, tokens.response, options.aggregation, self.totals)
@@ -80,9 +76,7 @@ class Objective:
         per_token, means = policy.loss, {**policy.metrics, "entropy": outputs.entropy}
         if options.importance.level != "off":
             sampler_log_probs = flatten((sample.sampler_log_probs for sample in samples), device)
-            weights = importance_weights(
-                tokens.old_log_probs, sampler_log_probs, tokens.response, options.importance
-            )
+            weights = importance_weights(tokens.old_log_probs, sampler_log_probs, tokens.response, options.importance)
             means["importance_weight"] = weights / self.mean_importance
             per_token = per_token * means["importance_weight"]
         loss = share(per_token)

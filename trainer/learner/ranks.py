@@ -39,9 +39,7 @@ class Ranks:
     async def require_shared(self, folder: Path) -> None:
         """Shards that go to each node's own disk would be missed only at the resume."""
         seen = await gather(engine.call(TrainEngine.sees, folder) for engine in self._engines)
-        if blind := [
-            engine.worker.label for engine, sees in zip(self._engines, seen, strict=True) if not sees
-        ]:
+        if blind := [engine.worker.label for engine, sees in zip(self._engines, seen, strict=True) if not sees]:
             raise BadInput(f"{blind[0]} can't see {folder}; put the run on storage that all nodes share")
 
     async def begin_save(self, folder: Path) -> None:
@@ -55,9 +53,7 @@ class Ranks:
         await gather(engine.call(TrainEngine.load, folder) for engine in self._engines)
 
     async def _run(self, samples: Sequence[Sample], loss: Loss | None) -> PassResult:
-        plan = plan_micro_batches(
-            [len(sample.token_ids) for sample in samples], len(self._engines), self._max_tokens
-        )
+        plan = plan_micro_batches([len(sample.token_ids) for sample in samples], len(self._engines), self._max_tokens)
         shares = [[[samples[index] for index in part] for part in parts] for parts in plan]
         results = await gather(
             engine.call(TrainEngine.forward, share)
@@ -66,9 +62,7 @@ class Ranks:
             for engine, share in zip(self._engines, shares, strict=True)
         )
         order = (index for parts in plan for part in parts for index in part)
-        by_index = dict(
-            zip(order, (values for result in results for values in result.log_probs), strict=True)
-        )
+        by_index = dict(zip(order, (values for result in results for values in result.log_probs), strict=True))
         metrics: dict[str, float] = defaultdict(float)
         for result in results:
             for name, value in result.metrics.items():

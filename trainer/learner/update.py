@@ -58,30 +58,22 @@ class Learner:
         if self._reference and samples[0].reference_log_probs is None:
             with progress.timing("ref"):
                 log_probs = await self._reference.log_probs(samples)
-            samples[:] = [
-                replace(s, reference_log_probs=own) for s, own in zip(samples, log_probs, strict=True)
-            ]
+            samples[:] = [replace(s, reference_log_probs=own) for s, own in zip(samples, log_probs, strict=True)]
         if not batch.update_metrics:
             with progress.timing("old_log_prob"):
                 await self._take_old_log_probs(batch)
             with progress.timing("adv"):
-                self._estimate_advantages(
-                    batch, kl_coefficient if kl.apply_to == "reward" else 0.0, progress.metrics
-                )
+                self._estimate_advantages(batch, kl_coefficient if kl.apply_to == "reward" else 0.0, progress.metrics)
         lr = learning_rate(progress.step + 1, progress.horizon_steps, self._config.optim)
         with progress.timing("update_actor"):
             while batch.pending_updates:
                 seed = derive_seed(self._config.seed, "update", progress.updates)
-                metrics = await self._update(
-                    batch, lr, kl_coefficient if kl.apply_to == "loss" else 0.0, seed
-                )
+                metrics = await self._update(batch, lr, kl_coefficient if kl.apply_to == "loss" else 0.0, seed)
                 batch.update_metrics.append(metrics)
                 del batch.pending_updates[0]
                 progress.updates += 1
         names = {name: None for metrics in batch.update_metrics for name in metrics}
-        progress.metrics |= {
-            name: fmean(m[name] for m in batch.update_metrics if name in m) for name in names
-        }
+        progress.metrics |= {name: fmean(m[name] for m in batch.update_metrics if name in m) for name in names}
         progress.metrics["actor/lr"] = lr
         if self._reference:
             divergence = float(self._divergence(samples).mean())
@@ -91,9 +83,7 @@ class Learner:
     async def _take_old_log_probs(self, batch: Batch) -> None:
         """The first update's own forward pass gives its old log-probs, unless they are needed before it."""
         options, samples = self._options, batch.samples
-        needed_first = (
-            options.kl.apply_to == "reward" or options.importance.normalize or options.loss in SELECTORS
-        )
+        needed_first = options.kl.apply_to == "reward" or options.importance.normalize or options.loss in SELECTORS
         spared = set(() if needed_first else batch.pending_updates[0])
         indices = [i for i, sample in enumerate(samples) if i not in spared and sample.old_log_probs is None]
         if indices:
@@ -114,17 +104,11 @@ class Learner:
         rewards = _rewards_of(batch, penalty)
         advantages = pick(self._options.advantage, ESTIMATORS)(rewards, self._options)
         if not isinstance(advantages, Tensor) or advantages.shape != rewards.per_token.shape:
-            raise BadInput(
-                f"algorithm.advantage: {self._options.advantage} must return one advantage for each token"
-            )
+            raise BadInput(f"algorithm.advantage: {self._options.advantage} must return one advantage for each token")
         if not advantages.isfinite().all():
-            raise BadInput(
-                f"algorithm.advantage: {self._options.advantage} returned a value that is not finite"
-            )
+            raise BadInput(f"algorithm.advantage: {self._options.advantage} returned a value that is not finite")
         per_sample = unflatten(advantages.float(), samples)
-        samples[:] = [
-            replace(sample, advantages=own) for sample, own in zip(samples, per_sample, strict=True)
-        ]
+        samples[:] = [replace(sample, advantages=own) for sample, own in zip(samples, per_sample, strict=True)]
         for name, values in (("rewards", rewards.per_response), ("advantages", advantages)):
             figures = {"mean": values.mean(), "max": values.max(), "min": values.min()}
             metrics |= {f"critic/{name}/{figure}": float(value) for figure, value in figures.items()}

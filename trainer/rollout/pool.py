@@ -74,9 +74,7 @@ class RolloutPool:
             try:
                 await asyncio.wait_for(self._halt(), DRAIN_SECONDS)
             except (RunError, asyncio.TimeoutError) as error:
-                log.warning(
-                    "Some unfinished responses are lost: %s", str(error) or "a sampler did not answer"
-                )
+                log.warning("Some unfinished responses are lost: %s", str(error) or "a sampler did not answer")
             raise
         await self._halt()
         batch, filtered = state.taken, state.filtered
@@ -124,9 +122,7 @@ class RolloutPool:
             ticket = state.next_ticket + len(state.admitted)
             work = self._recipe.assignment_at(ticket)
             start = Trajectory.start(work.prompt.token_ids)
-            group = Group(
-                ticket, work.prompt.row, (start,) * work.samples, start if work.with_greedy else None
-            )
+            group = Group(ticket, work.prompt.row, (start,) * work.samples, start if work.with_greedy else None)
             state.admitted.append(group)
             self._start(group)
 

@@ -33,9 +33,7 @@ class HostMemoryRoute:
 
 
 class Replicas:
-    def __init__(
-        self, samplers: Sequence[Remote[Sampler]], share_devices: bool, heartbeat: Heartbeat
-    ) -> None:
+    def __init__(self, samplers: Sequence[Remote[Sampler]], share_devices: bool, heartbeat: Heartbeat) -> None:
         self.version = NO_VERSION
         self.tokens_generated = 0
         self._samplers = samplers
@@ -72,9 +70,7 @@ class Replicas:
         await gather(sampler.call(Sampler.begin_update) for sampler in self._samplers)
         checksums = await send_weights(HostMemoryRoute(self._samplers))
         names = list(checksums)
-        receipts = await gather(
-            sampler.call(Sampler.finish_update, version, names) for sampler in self._samplers
-        )
+        receipts = await gather(sampler.call(Sampler.finish_update, version, names) for sampler in self._samplers)
         for sampler, receipt in zip(self._samplers, receipts, strict=True):
             self._require_version(sampler, receipt.version, version)
             self._require_checksums(sampler, receipt, checksums)
@@ -83,9 +79,7 @@ class Replicas:
     @staticmethod
     def _require_version(sampler: Remote[Sampler], found: int, wanted: int) -> None:
         if found != wanted:
-            raise RunError(
-                f"{sampler.worker.label} has version {found} of the weights instead of version {wanted}"
-            )
+            raise RunError(f"{sampler.worker.label} has version {found} of the weights instead of version {wanted}")
 
     @staticmethod
     def _require_checksums(sampler: Remote[Sampler], receipt: Receipt, wanted: dict[str, int]) -> None:

@@ -82,9 +82,7 @@ def test_the_system_prompt_is_added_where_a_row_has_none(file_of, load):
 
 def test_options_reach_the_chat_template(file_of, load, tmp_path):
     tokenizer = save_tokenizer(tmp_path, THINKING + "{% generation %}{% endgeneration %}")
-    [prompt] = load(
-        file_of("1"), tokenizer=tokenizer, chat_template_kwargs={"enable_thinking": False}
-    ).prompts
+    [prompt] = load(file_of("1"), tokenizer=tokenizer, chat_template_kwargs={"enable_thinking": False}).prompts
     assert tokenizer.decode(prompt.token_ids) == "<|im_start|>u1<|im_end|><|im_start|>anow"
 
 
@@ -105,9 +103,9 @@ def test_an_option_that_would_do_nothing_is_refused(template, option, advice, fi
 
 def test_a_row_that_the_chat_template_refuses_is_named(file_of, refusal, tmp_path):
     strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
-    assert refusal(
-        file_of("a", DIALOGUE, "b"), tokenizer=save_tokenizer(tmp_path, strict + CHAT_TEMPLATE)
-    ) == ("data.train: a.jsonl: row 1 (line 2): the model's chat template refuses it: no system role")
+    assert refusal(file_of("a", DIALOGUE, "b"), tokenizer=save_tokenizer(tmp_path, strict + CHAT_TEMPLATE)) == (
+        "data.train: a.jsonl: row 1 (line 2): the model's chat template refuses it: no system role"
+    )
 
 
 def test_bos_is_not_doubled(file_of, load, tmp_path):

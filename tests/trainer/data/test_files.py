@@ -86,9 +86,7 @@ def test_the_faults_of_all_files_are_told_at_once(write, refusal, tmp_path):
 
 
 def test_a_fault_in_every_row_gives_a_short_list(write, refusal):
-    faults = refusal(
-        write("a.jsonl", [{"question": f"{n}", "answer": None} for n in range(500)])
-    ).splitlines()
+    faults = refusal(write("a.jsonl", [{"question": f"{n}", "answer": None} for n in range(500)])).splitlines()
     assert len(faults) == 11
     assert faults[-1] == "data.train: a.jsonl: and 490 more rows with faults"
 

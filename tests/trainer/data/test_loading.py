@@ -98,9 +98,7 @@ def test_the_report_adds_up_and_is_json(write, load):
 
 def test_a_benchmark_never_loses_a_long_prompt(write, refusal):
     file = write("a.jsonl", [row("1"), row("123456")])
-    assert refusal(
-        file, key="validation.sets.a.data", drop_long=False, max_prompt_tokens=10
-    ).splitlines() == [
+    assert refusal(file, key="validation.sets.a.data", drop_long=False, max_prompt_tokens=10).splitlines() == [
         "validation.sets.a.data: a.jsonl: row 1 (line 2): the prompt has 11 tokens after the chat template",
         "validation.sets.a.data: dropping prompts would change what this set measures; "
         "raise data.max_prompt_tokens from 10 to 11",

@@ -43,8 +43,7 @@ def test_all_faults_come_at_once_with_suggestions(tmp_path):
         "did you mean solution_str?",
         f"reward.by_source.a.function: {FUNCTIONS}:misnamed needs 'rubric', {called_with}; "
         "rename it, or set reward.by_source.a.kwargs.rubric",
-        f"{tmp_path}/needy.py:1: importing it raised ModuleNotFoundError: "
-        "No module named 'baton_absent_package'",
+        f"{tmp_path}/needy.py:1: importing it raised ModuleNotFoundError: No module named 'baton_absent_package'",
     )
 
 

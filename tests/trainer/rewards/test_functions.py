@@ -111,9 +111,7 @@ def test_a_function_can_terminate_its_own_children(grader):
 
 def test_async_calls_share_a_worker(grader):
     async def scenario(pool):
-        return await asyncio.gather(
-            *(pool.grade("", prompt(data_source="meets", calls=20)) for _ in range(20))
-        )
+        return await asyncio.gather(*(pool.grade("", prompt(data_source="meets", calls=20)) for _ in range(20)))
 
     assert grader.run(scenario) == [Score(1.0)] * 20
 

@@ -46,8 +46,7 @@ def test_one_tower_of_powers_among_63_right_answers_is_one_time_out():
 def test_only_the_grading_itself_counts_toward_the_limit(tmp_path):
     file = tmp_path / "slow.py"
     file.write_text(
-        "import time\ntime.sleep(0.6)\n"
-        "def score(solution_str):\n    time.sleep(float(solution_str))\n    return 1\n"
+        "import time\ntime.sleep(0.6)\ndef score(solution_str):\n    time.sleep(float(solution_str))\n    return 1\n"
     )
     config = RewardConfig(function=f"{file}:score", workers=1, timeout_seconds=0.5, timeout_score=-2)
 

@@ -25,9 +25,7 @@ _ANSWER_PHRASE = re.compile(
 )
 _LEAD_IN = re.compile(r"(?:[\s*_:`\uff1a$]|about|approximately|actually|exactly|indeed|therefore|thus)*")
 _SENTENCE_END = re.compile(r"[.!?](?![^\s*])|[\n\u3002]|</answer>")
-_ARITHMETIC = re.compile(
-    r"[-\d.() ]*\d[) ]*(?:(?:[-+*\u00d7\u00f7]|x(?= *\d)|\\times|\\cdot|\\div)[\d.() ]*)+"
-)
+_ARITHMETIC = re.compile(r"[-\d.() ]*\d[) ]*(?:(?:[-+*\u00d7\u00f7]|x(?= *\d)|\\times|\\cdot|\\div)[\d.() ]*)+")
 _STATEMENT_CHARACTERS = 2000
 _MARKERS_TRIED = 32
 """A model stuck in a loop may write thousands."""

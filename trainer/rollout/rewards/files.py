@@ -87,18 +87,14 @@ def _read_text(file: Path) -> str:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
-        raise BadInput(
-            f"{file}:{line}: not UTF-8 or UTF-16 text; save the file as JSON Lines in UTF-8"
-        ) from error
+        raise BadInput(f"{file}:{line}: not UTF-8 or UTF-16 text; save the file as JSON Lines in UTF-8") from error
 
 
 def _parse_row(line: str, index: int) -> tuple[str, Prompt]:
     try:
         row = json.loads(line)
     except json.JSONDecodeError as error:
-        raise ValueError(
-            f"not JSON ({error.msg}, column {error.colno}); expected one object a line"
-        ) from error
+        raise ValueError(f"not JSON ({error.msg}, column {error.colno}); expected one object a line") from error
     if not isinstance(row, dict):
         raise ValueError(f"expected an object with `response` and `ground_truth`, found {line.strip()[:40]}")
     found = f"keys found: {', '.join(row) or 'none'}"

@@ -35,9 +35,7 @@ class BoundFunction:
 
 def built_in_options(own: RewardFunction, key: str) -> MathOptions:
     if own.function != MATH:
-        raise BadInput(
-            f"{key}.function: there is no built-in {own.function!r}; use {MATH}, or FILE.py:FUNCTION"
-        )
+        raise BadInput(f"{key}.function: there is no built-in {own.function!r}; use {MATH}, or FILE.py:FUNCTION")
     return MathOptions.from_kwargs(own.kwargs, key)
 
 
@@ -62,9 +60,7 @@ def _bind_math(options: MathOptions, key: str) -> BoundFunction:
     except ModuleNotFoundError as error:
         raise MissingPackage(f"{key}.function: {MATH} needs the package math-verify: {error}") from error
     math_reward.warm_up()
-    return BoundFunction(
-        MATH, math_reward.compute_score, ("solution_str", "ground_truth"), {"options": options}
-    )
+    return BoundFunction(MATH, math_reward.compute_score, ("solution_str", "ground_truth"), {"options": options})
 
 
 def _by_keyword(parameters: Collection[inspect.Parameter]) -> list[str]:
@@ -75,9 +71,7 @@ def _takes(parameters: Collection[inspect.Parameter], name: str) -> bool:
     return name in _by_keyword(parameters) or any(one.kind is one.VAR_KEYWORD for one in parameters)
 
 
-def _signature_faults(
-    parameters: Collection[inspect.Parameter], own: RewardFunction, key: str
-) -> Iterator[str]:
+def _signature_faults(parameters: Collection[inspect.Parameter], own: RewardFunction, key: str) -> Iterator[str]:
     options = [name for name in _by_keyword(parameters) if name not in ROW_KEYWORDS]
     for name in own.kwargs:
         if name in ROW_KEYWORDS:

@@ -115,9 +115,7 @@ class Grader:
             while not worker.is_spent:
                 if taking is None and len(running) < ASYNC_CALLS_PER_WORKER:
                     taking = asyncio.create_task(self._queue.get())
-                await asyncio.wait(
-                    [*running, taking] if taking else running, return_when=asyncio.FIRST_COMPLETED
-                )
+                await asyncio.wait([*running, taking] if taking else running, return_when=asyncio.FIRST_COMPLETED)
                 for task in [task for task in running if task.done()]:
                     running.remove(task)
                     task.result()

@@ -23,11 +23,7 @@ class MathOptions:
     @classmethod
     def from_kwargs(cls, kwargs: Mapping[str, Any], key: str) -> MathOptions:
         """`key` is the function's place in the config."""
-        faults = [
-            f"{key}.kwargs.{name}: {fault}"
-            for name, value in kwargs.items()
-            if (fault := _fault(name, value))
-        ]
+        faults = [f"{key}.kwargs.{name}: {fault}" for name, value in kwargs.items() if (fault := _fault(name, value))]
         if faults:
             raise BadInput(*faults)
         return cls(

@@ -44,9 +44,7 @@ T = TypeVar("T")
 
 # Every worker would warn of what is intended.
 for _name in ("math_verify.parser", "math_verify.grader"):
-    logging.getLogger(_name).addFilter(
-        lambda record: not record.getMessage().startswith("Timeout is disabled")
-    )
+    logging.getLogger(_name).addFilter(lambda record: not record.getMessage().startswith("Timeout is disabled"))
 
 
 def compute_score(solution_str: str, ground_truth: Any, options: MathOptions) -> dict[str, Any]:
@@ -140,9 +138,7 @@ def _differ_in_value(first: Any, second: Any) -> bool:
         first, second = first.rhs, second.rhs
     pair = (first, second)
     # A percentage holds an UnevaluatedExpr, and rightly matches both 50 and 0.5.
-    if not all(
-        isinstance(one, sympy.Expr) and one.is_number and not one.has(sympy.UnevaluatedExpr) for one in pair
-    ):
+    if not all(isinstance(one, sympy.Expr) and one.is_number and not one.has(sympy.UnevaluatedExpr) for one in pair):
         return False
     # Zero has no relative error, and an expression for it evaluates to mere noise.
     if any(one.is_zero for one in pair):

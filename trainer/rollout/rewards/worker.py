@@ -52,9 +52,7 @@ def main(channel: int) -> None:
         try:
             result = function(call)
             # A decorator may hide an async function behind a plain one.
-            outcome: Outcome = to_score(
-                loop.run_until_complete(result) if inspect.isawaitable(result) else result
-            )
+            outcome: Outcome = to_score(loop.run_until_complete(result) if inspect.isawaitable(result) else result)
         except BaseException as error:  # noqa: BLE001 (reported, also for sys.exit)
             outcome = _failure(function, call, error)
         writer.write(encode(Reply(call.number, outcome)))

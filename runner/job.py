@@ -1,0 +1,157 @@
+"""Every key of a job file and a site file, each with the sentence that the reference shows."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, field_validator
+
+from hardware import DEFAULT_ACCELERATOR, PLATFORMS
+from runner.units import Megabytes, Minutes
+from trainer.config.fields import LocalPath, Many, Named, Options, Section
+from trainer.config.layers import suggest
+
+MAX_NAME_BYTES = 200
+
+OWNED_SBATCH_OPTIONS = {
+    **{key: f"set slurm.{key}" for key in ("partition", "account", "qos", "constraint", "exclude")},
+    "nodes": "set resources.nodes",
+    "time": "set resources.time",
+    "cpus-per-task": "set resources.cpus_per_device",
+    "job-name": "set name",
+    "signal": "set slurm.warning_seconds",
+    **dict.fromkeys(("ntasks", "ntasks-per-node", "ntasks-per-gpu"), "there is one task a node"),
+    **dict.fromkeys(("output", "error", "open-mode", "chdir"), "logs go to the run's folder"),
+    **dict.fromkeys(("array", "wrap", "wait", "test-only", "parsable"), "Baton queues the job"),
+}
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)$", re.IGNORECASE)
+
+
+def _one_line(text: str) -> str:
+    if not text or not text.isprintable():
+        raise ValueError("must be one line of text")
+    return text
+
+
+Line = Annotated[str, AfterValidator(_one_line)]
+
+
+class Resources(Section):
+    accelerator: str = DEFAULT_ACCELERATOR
+    """The kind of device. On `cpu`, a device is one worker process."""
+    nodes: PositiveInt = 1
+    """How many nodes."""
+    devices_per_node: PositiveInt = 1
+    """How many devices on each."""
+    cpus_per_device: PositiveInt | None = None
+    """By default 8 beside an accelerator, and 2 on `cpu`. Without Slurm, a share of this machine's."""
+    memory_per_device: Megabytes | None = None
+    """Host memory, such as `110G`; by default 60G beside an accelerator, and 4G on `cpu`."""
+    time: Minutes = 12 * 60
+    """Of one attempt: `HOURS:MM:SS`, `DAYS-HOURS:MM:SS` or minutes."""
+
+    @field_validator("accelerator")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in PLATFORMS:
+            raise ValueError(f"no such accelerator; {suggest(name, list(PLATFORMS))}")
+        return name
+
+
+class Slurm(Section):
+    partition: Line | None = None
+    """As for `sbatch`."""
+    account: Line | None = None
+    """As for `sbatch`."""
+    qos: Line | None = None
+    """As for `sbatch`."""
+    constraint: Line | None = None
+    """As for `sbatch`."""
+    exclude: Line | None = None
+    """As for `sbatch`."""
+    gres: Line | None = None
+    """The devices' name in `--gres`, without the count, such as `gpu:a100`."""
+    warning_seconds: Annotated[int, Field(gt=0, le=65535)] | None = None
+    """How long before its time limit an attempt saves; by default 300, and at most a quarter of the limit."""
+    python: Line | None = None
+    """The Python on compute nodes; by default the one that submits."""
+    extra: Options = Field(default_factory=dict)
+    """Other `sbatch` options. `true` gives a bare flag; `false` leaves out `mem`, `gres` or `requeue`."""
+
+    @field_validator("gres")
+    @classmethod
+    def _without_count(cls, gres: str | None) -> str | None:
+        if gres and re.search(r":\d{1,2}$", gres):
+            raise ValueError("give the name alone; the count is resources.devices_per_node")
+        return gres
+
+    @field_validator("extra")
+    @classmethod
+    def _plain_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        options = {key.removeprefix("--").replace("_", "-"): value for key, value in options.items()}
+        for key, value in options.items():
+            if not re.fullmatch(r"[a-z][a-z0-9-]+", key):
+                raise ValueError(f"{key!r} is no long option of sbatch")
+            if key in OWNED_SBATCH_OPTIONS:
+                raise ValueError(f"Baton sets --{key} itself: {OWNED_SBATCH_OPTIONS[key]}")
+            if isinstance(value, dict | list) or not str(value).isprintable():
+                raise ValueError(f"{key} must be one line of text, a number, true or false")
+        return options
+
+
+class Network(Section):
+    interface: Line | None = None
+    """For traffic between nodes; by default the one that a node's name stands for."""
+    join_seconds: PositiveFloat = 300.0
+    """How long the nodes wait for each other before the job fails."""
+    ray_token: bool = True
+    """`false` accepts a Ray without tokens, in which anyone who reaches its ports can run code as you."""
+
+
+class Site(Section):
+    resources: Resources = Resources()
+    slurm: Slurm = Slurm()
+    network: Network = Network()
+    output: LocalPath | None = None
+    """Where run folders go, on storage that all nodes share; by default `./runs`."""
+    cache: LocalPath | None = None
+    """Where models and data are downloaded to; by default Hugging Face's own cache."""
+    env: Named[str] = Field(default_factory=dict)
+    """Environment variables for the job, as written. Secrets are refused: export those before submitting."""
+    set: dict[str, Any] = Field(default_factory=dict)
+    """Overrides of the config, by dotted key."""
+    setup: Many[str] = Field(default_factory=list)
+    """Shell commands that run before the job, such as `module load`. One that fails ends it."""
+    max_device_hours: PositiveFloat | None = None
+    """Over all attempts. The run saves and stops when they are spent."""
+    stall_minutes: PositiveFloat = 30.0
+    """An attempt that finishes no response, micro-batch or model load for this long is ended."""
+    max_fruitless_attempts: PositiveInt = 3
+    """The run fails after this many attempts in a row without progress. Preemptions don't count."""
+
+    @field_validator("env")
+    @classmethod
+    def _plain_variables(cls, variables: dict[str, str]) -> dict[str, str]:
+        for name, value in variables.items():
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in value:
+                raise ValueError(f"{name!r} can't be an environment variable")
+            if _SECRET_NAME.search(name):
+                raise ValueError(f"{name} would be written to the run's folder; export it before you submit instead")
+        return variables
+
+
+class Job(Site):
+    name: str
+    """Of the run and its folder; by default the job file's."""
+    config: LocalPath
+    """The config file."""
+    code: Many[LocalPath] = Field(default_factory=list)
+    """Folders or files to freeze and make importable; by default the Python files beside those named."""
+
+    @field_validator("name")
+    @classmethod
+    def _folder_name(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w.,=+-]*", name) or len(name.encode()) > MAX_NAME_BYTES:
+            raise ValueError(
+                f"a name is up to {MAX_NAME_BYTES} letters, digits and `_.,=+-`, and starts with none of the last five"
+            )
+        return name

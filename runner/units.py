@@ -1,0 +1,40 @@
+"""Times and sizes as Slurm's users write them."""
+
+import math
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, PlainSerializer
+
+_WITH_DAYS = re.compile(r"(\d{1,4})-(\d{1,4})(?::([0-5]?\d)(?::([0-5]?\d))?)?", re.ASCII)
+_CLOCK = re.compile(r"()(\d{1,5}):([0-5]?\d):([0-5]?\d)", re.ASCII)
+_SIZE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([MGT])(?:i?B)?", re.IGNORECASE | re.ASCII)
+
+
+def parse_minutes(value: Any) -> int:
+    text = str(value).strip()
+    if re.fullmatch(r"\d{1,7}", text, re.ASCII):
+        total = int(text)
+    elif match := _WITH_DAYS.fullmatch(text) or _CLOCK.fullmatch(text):
+        days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+        total = (days * 24 + hours) * 60 + minutes + math.ceil(seconds / 60)
+    elif re.fullmatch(r"\d+:\d+", text):
+        raise ValueError(f"Slurm would read minutes and seconds; write {text}:00 for hours, or 0:{text}")
+    else:
+        raise ValueError("expected HOURS:MM:SS, DAYS-HOURS:MM:SS or minutes")
+    if total == 0:
+        raise ValueError("must be at least a minute; to Slurm, 0 means no limit")
+    return total
+
+
+def parse_megabytes(value: Any) -> int:
+    match = _SIZE.fullmatch(str(value).strip())
+    if not match or not float(match[1]):
+        raise ValueError("expected a size above 0 with its unit, such as 110G or 500M")
+    return math.ceil(float(match[1]) * {"M": 1, "G": 2**10, "T": 2**20}[match[2].upper()])
+
+
+Minutes = Annotated[
+    int, BeforeValidator(parse_minutes), PlainSerializer(lambda total: f"{total // 60}:{total % 60:02d}:00")
+]
+Megabytes = Annotated[int, BeforeValidator(parse_megabytes), PlainSerializer(lambda total: f"{total}M")]

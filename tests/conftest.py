@@ -1,0 +1,80 @@
+import importlib.util
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import Cluster
+from tests.support.models import save_tiny_model
+from tests.support.task import ROOT, Task
+
+
+def lacking(suite):
+    if suite == "slurm":
+        found = shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin")
+        return None if found and os.geteuid() == 0 else "needs root and Slurm (make test-deps)"
+    spec = importlib.util.find_spec("vllm")
+    has_kernels = spec and Path(spec.origin).with_name("_C_AVX2.abi3.so").exists()
+    return None if has_kernels else "needs vLLM with CPU kernels (make test-deps)"
+
+
+def pytest_runtest_setup(item):
+    for suite in ("slurm", "vllm"):
+        if item.get_closest_marker(suite) and (reason := lacking(suite)):
+            pytest.skip(reason)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """With BATON_NO_SKIPS, only the want of an accelerator excuses a test."""
+    report = yield
+    if report.skipped and os.environ.get("BATON_NO_SKIPS") and not item.get_closest_marker("device"):
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("BATON_SITE", os.devnull)
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("PYTHONPATH", str(ROOT))
+        # Tiny models gain nothing from threads, and a result's last bits depend on their number.
+        patch.setenv("OMP_NUM_THREADS", "1")
+        for name in ("PYTHONDONTWRITEBYTECODE", "WANDB_MODE", "WANDB_API_KEY"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    import torch
+
+    torch.set_num_threads(1)
+    return save_tiny_model(tmp_path_factory.mktemp("qwen3"))
+
+
+@pytest.fixture
+def task(tmp_path, tiny_model):
+    return Task.create(tmp_path / "task", tiny_model)
+
+
+@pytest.fixture
+def start_cluster():
+    """Takes the settings of `support/slurm-cluster`."""
+    # munge wants a short path that everyone can reach.
+    parent = Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
+    parent.chmod(0o755)
+    cluster = Cluster(parent / "cluster")
+
+    def start(**settings):
+        cluster.control("up", **settings)
+        return cluster
+
+    yield start
+    if cluster.folder.exists():
+        cluster.control("down")
+    shutil.rmtree(parent, ignore_errors=True)

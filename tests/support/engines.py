@@ -1,0 +1,93 @@
+"""The real engine with a window on its state, and a plain computation to hold it against."""
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from hardware import HOST
+from trainer.backends.fsdp import FsdpEngine, Seat, _whole
+from trainer.learner.ranks import Ranks
+from trainer.stop import Heartbeat
+from trainer.types import Sample
+from trainer.workers import ThreadWorker, create, gather
+
+
+class OpenEngine(FsdpEngine):
+    def take_gradients(self):
+        gradients = {name: _whole(weight.grad).float().cpu() for name, weight in self._weights.items()}
+        self._optimizer.zero_grad()
+        return gradients
+
+    def whole_state(self):
+        parts = self._state().items()
+        return {f"{part}/{name}": _whole(tensor).cpu().clone() for part, own in parts for name, tensor in own.items()}
+
+
+async def start_engines(config, workers=None, store_address=None, platform=HOST):
+    workers = workers or [ThreadWorker("learner rank 0")]
+    seats = [Seat(platform, 0, rank, len(workers), store_address) for rank in range(len(workers))]
+    return await gather(
+        create(worker, "policy", OpenEngine, config, seat, True, Heartbeat(None))
+        for worker, seat in zip(workers, seats, strict=True)
+    )
+
+
+async def on_all(engines, method):
+    return (await gather(engine.call(method) for engine in engines))[0]
+
+
+async def gradient_of(engines, samples, objective, max_tokens):
+    result = await Ranks(engines, max_tokens).forward_backward(samples, objective)
+    return await on_all(engines, OpenEngine.take_gradients), result
+
+
+def random_samples(count=5, seed=0):
+    """Of unequal lengths, with tokens in mid-response that the policy did not write, and ratios that clip."""
+    random, samples = np.random.default_rng(seed), []
+    for index in range(count):
+        prompt, response = random.integers(2, 9), [1, 17, 5, 9, 3][index % 5]
+        mask = np.arange(prompt + response) >= prompt
+        mask[prompt + 2 : prompt + 4] = False
+        old = random.normal(-3.8, 0.3, mask.sum()).astype(np.float32)
+        advantages = np.full(mask.sum(), random.normal(), np.float32)
+        samples.append(Sample(random.integers(0, 46, len(mask), dtype=np.int32), mask, old, advantages, old, old + 0.1))
+    return samples
+
+
+def padded_gradient(model_folder, samples, temperature=1.0, aggregation="token-mean", entropy_bonus=0.0, kl=0.0):
+    """PPO's loss with stock transformers: one process, a padded batch, full logits."""
+    model = AutoModelForCausalLM.from_pretrained(model_folder, attn_implementation="eager", dtype=torch.float32)
+
+    def pad(rows):
+        return torch.nn.utils.rnn.pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True)
+
+    ids, mask = pad(s.token_ids.astype(np.int64) for s in samples), pad(s.loss_mask for s in samples)[:, 1:]
+    logits = model(ids, attention_mask=pad(np.ones(len(s.token_ids), np.int64) for s in samples)).logits
+    policy = torch.distributions.Categorical(logits=logits[:, :-1] / temperature)
+    log_probs = policy.log_prob(ids[:, 1:])
+    old, advantages, reference = (
+        torch.zeros_like(log_probs).masked_scatter(mask, torch.from_numpy(np.concatenate(column)))
+        for column in zip(*((s.old_log_probs, s.advantages, s.reference_log_probs) for s in samples), strict=True)
+    )
+    ratio = (log_probs - old).exp()
+    loss = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2))
+    loss = torch.where(advantages < 0, torch.minimum(loss, -3 * advantages), loss)
+    drift = (reference - log_probs) * mask
+    loss = (loss - entropy_bonus * policy.entropy() + kl * (drift.exp() - drift - 1)) * mask
+    total = {
+        "token-mean": loss.sum() / mask.sum(),
+        "token-sum": loss.sum(),
+        "seq-mean-token-sum": loss.sum(1).mean(),
+        "seq-mean-token-mean": (loss.sum(1) / mask.sum(1)).mean(),
+        "seq-mean-token-sum-norm": loss.sum(1).mean() / 32,
+    }[aggregation]
+    total.backward()
+    return {name: weight.grad for name, weight in model.named_parameters()}, log_probs[mask].detach()
+
+
+def assert_same_gradient(got, want, tolerance=1e-5):
+    assert got.keys() == want.keys()
+    size = max(tensor.abs().max() for tensor in want.values())
+    assert size > 0
+    for name in want:
+        torch.testing.assert_close(got[name], want[name], rtol=0, atol=tolerance * size, msg=name)

@@ -1,0 +1,161 @@
+"""The engine over several ranks, in Ray actors."""
+
+import asyncio
+import os
+import typing
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from hardware import HOST
+from tests.support.engines import (
+    OpenEngine,
+    assert_same_gradient,
+    gradient_of,
+    on_all,
+    padded_gradient,
+    random_samples,
+    start_engines,
+)
+from tests.support.models import CHAT_TEMPLATE, END_OF_TEXT, END_OF_TURN, save_tiny_model
+from trainer.algorithms.aggregation import Totals
+from trainer.backends.export import export_model
+from trainer.config.schema import Aggregation
+from trainer.errors import BadInput, RunError, WorkerDied
+from trainer.learner.objective import Objective
+from trainer.learner.ranks import Ranks
+from trainer.model_files import copy_side_files
+from trainer.stop import StopRequest
+
+pytestmark = pytest.mark.slow
+
+SAMPLES = random_samples()
+TOTALS = Totals(sum(sample.sampled_tokens for sample in SAMPLES), len(SAMPLES), 32)
+
+
+@pytest.fixture(scope="module")
+def start():
+    """Starts engines on a number of ranks; the actors of each number are shared by the tests."""
+    from trainer.backends import ray_workers
+
+    with (
+        mock.patch.dict(os.environ),
+        ray_workers.private_cluster(HOST, 1, StopRequest()) as address,
+        ray_workers.connect(address, HOST, 1) as nodes,
+    ):
+        worlds = {}
+
+        async def start_on(ranks, config):
+            if ranks not in worlds:
+                workers = [ray_workers.RayWorker(f"learner rank {rank}", nodes[0]) for rank in range(ranks)]
+                worlds[ranks] = workers, dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+            workers, store = worlds[ranks]
+            return await start_engines(config, workers, (store.host, store.port))
+
+        yield start_on
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_the_gradient_is_the_padded_one_for_any_rank_count_budget_and_aggregation(task, tiny_model, start, ranks):
+    async def run():
+        engines = await start(ranks, task.config("trainer.gradient_checkpointing=true"))
+        for aggregation in typing.get_args(Aggregation):
+            want, _ = padded_gradient(tiny_model, SAMPLES, aggregation=aggregation)
+            objective = Objective(task.config(f"algorithm.aggregation={aggregation}").algorithm, TOTALS)
+            for budget in (25, 1000):
+                assert_same_gradient((await gradient_of(engines, SAMPLES, objective, budget))[0], want)
+
+    asyncio.run(run())
+
+
+def test_a_rank_without_a_sequence_adds_nothing(task, tiny_model, start):
+    async def run():
+        objective = Objective(task.config().algorithm, Totals(SAMPLES[1].sampled_tokens, 1, 32))
+        return (await gradient_of(await start(3, task.config()), SAMPLES[1:2], objective, 1000))[0]
+
+    assert_same_gradient(asyncio.run(run()), padded_gradient(tiny_model, SAMPLES[1:2])[0])
+
+
+async def train_and_save(engines, config, folder):
+    ranks = Ranks(engines, 1000)
+    await ranks.forward_backward(SAMPLES, Objective(config.algorithm, TOTALS))
+    await ranks.step(0.01)
+    state, log_probs = await on_all(engines, OpenEngine.whole_state), await ranks.log_probs(SAMPLES)
+    await ranks.begin_save(folder)
+    # Training goes on while the files are written, and must not show in them.
+    await ranks.forward_backward(SAMPLES, Objective(config.algorithm, TOTALS))
+    await ranks.step(0.01)
+    files = await ranks.finish_save()
+    assert set(files) == {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+    return state, log_probs
+
+
+def test_weights_and_moments_of_two_ranks_load_on_one_and_on_three(task, tmp_path, start):
+    async def run():
+        saved, _ = await train_and_save(await start(2, task.config()), task.config(), tmp_path / "saved")
+        assert saved["optimizer/model.norm.weight.exp_avg"].abs().sum() > 0
+        for engines in (await start_engines(task.config()), await start(3, task.config())):
+            await Ranks(engines, 1000).load(tmp_path / "saved")
+            torch.testing.assert_close(await on_all(engines, OpenEngine.whole_state), saved, rtol=0, atol=0)
+
+    asyncio.run(run())
+
+
+def test_an_export_from_two_ranks_keeps_logits_ties_end_tokens_and_template(task, tmp_path, start):
+    folder = save_tiny_model(tmp_path / "start")
+    GenerationConfig(eos_token_id=[END_OF_TURN, END_OF_TEXT]).save_pretrained(folder)
+    config = task.config(f"model.path={folder}")
+
+    async def run():
+        return await train_and_save(await start(2, config), config, tmp_path / "saved")
+
+    _, log_probs = asyncio.run(run())
+    copy_side_files(folder, tmp_path / "saved" / "model_files")
+    export_model(tmp_path / "saved", tmp_path / "export", "float32", False)
+
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "export")
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.generation_config.eos_token_id == [END_OF_TURN, END_OF_TEXT]
+    assert AutoTokenizer.from_pretrained(tmp_path / "export").chat_template == CHAT_TEMPLATE
+    exported = padded_gradient(tmp_path / "export", SAMPLES)[1]
+    torch.testing.assert_close(exported, torch.cat([torch.tensor(own) for own in log_probs]))
+
+
+def test_a_folder_that_a_rank_cannot_see_is_refused(task, tmp_path, start):
+    async def run():
+        await Ranks(await start(2, task.config()), 1000).require_shared(tmp_path / "elsewhere")
+
+    with pytest.raises(BadInput, match=r"learner rank 0 on .* can't see .*storage that all nodes share"):
+        asyncio.run(run())
+
+
+def failing_loss(outputs, samples):
+    if dist.get_rank() == 1:
+        raise ValueError("the real cause")
+    return outputs.log_probs.sum(), {}
+
+
+def dying_loss(outputs, samples):
+    if dist.get_rank() == 1:
+        os._exit(1)
+    return outputs.log_probs.sum(), {}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "loss", "error", "message"),
+    [
+        (2, failing_loss, RunError, "^learner rank 1 on .*: ValueError: the real cause"),
+        (3, dying_loss, WorkerDied, "^learner rank 1 on .* died"),
+    ],
+)
+def test_last_of_all_a_failure_names_its_own_rank(task, start, ranks, loss, error, message):
+    """These leave the shared actors unusable."""
+
+    async def run():
+        await Ranks(await start(ranks, task.config()), 1000).forward_backward(SAMPLES, loss)
+
+    with pytest.raises(error, match=message):
+        asyncio.run(run())

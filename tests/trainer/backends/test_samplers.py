@@ -1,0 +1,201 @@
+"""The one contract that every `Sampler` keeps, against stock transformers."""
+
+import asyncio
+import os
+from collections import Counter
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from hardware import HOST
+from tests.support.models import END_OF_TEXT, END_OF_TURN, save_tiny_model
+from tests.support.task import Task
+from trainer.backends.causal_lm import named_weights
+from trainer.backends.team import SAMPLERS
+from trainer.errors import RunError
+from trainer.inputs import load_inputs
+from trainer.rollout.replicas import Replicas
+from trainer.rollout.sampler import Request, Sampler, Sampling
+from trainer.stop import Heartbeat
+from trainer.weights import checksum, fill_buckets
+from trainer.workers import ThreadWorker, create
+
+PROMPT = np.arange(3, 43, dtype=np.int32).repeat(8)
+"""Longer than a block of vLLM's prefix cache."""
+
+
+@dataclass
+class Bench:
+    loop: asyncio.AbstractEventLoop
+    replicas: Replicas
+    models: list
+
+    def run(self, work):
+        return self.loop.run_until_complete(work)
+
+    def publish(self, model, version=0, skip=lambda name: False):
+        weights = {name: tensor.detach() for name, tensor in named_weights(model).items()}
+
+        async def send(route):
+            # Small buckets, so that tensors span them.
+            buckets = fill_buckets(((name, tensor) for name, tensor in weights.items() if not skip(name)), 20_000)
+            await asyncio.to_thread(route.send, buckets)
+            return {name: checksum(tensor) for name, tensor in weights.items() if tensor.ndim == 2 and ".0." in name}
+
+        self.run(self.replicas.publish(version, send))
+
+    def generate(self, *requests):
+        async def together():
+            return await asyncio.gather(*map(self.replicas.generate, requests))
+
+        return self.run(together())
+
+
+def request(seed=0, tokens=8, prompt=PROMPT, temperature=1.0, **sampling):
+    return Request(np.asarray(prompt, np.int32), tokens, Sampling(tokens, temperature, **sampling), seed)
+
+
+@torch.no_grad()
+def plain_log_probs(model, prompt, completion, temperature=1.0):
+    ids = torch.tensor([[*prompt, *completion.token_ids]])
+    log_probs = (model(ids).logits[0, len(prompt) - 1 : -1] / temperature).log_softmax(-1)
+    return log_probs.gather(1, ids[0, len(prompt) :, None])[:, 0].numpy()
+
+
+def never_ending(model):
+    """A copy whose end tokens score 0 while, along their first hidden feature, others score far more."""
+    model = AutoModelForCausalLM.from_pretrained(model.name_or_path)
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = 5.0
+        model.model.embed_tokens.weight[[END_OF_TEXT, END_OF_TURN]] = 0.0
+    return model
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(("torch", 1), id="torch"),
+        pytest.param(("vllm", 1), id="vllm", marks=[pytest.mark.vllm, pytest.mark.slow]),
+        pytest.param(("vllm", 2), id="vllm-split", marks=[pytest.mark.vllm, pytest.mark.slow]),
+    ],
+)
+def shared_bench(request, tiny_model, tmp_path_factory):
+    engine, split = request.param
+    config = Task.create(tmp_path_factory.mktemp("task"), tiny_model).config(
+        f"rollout={{tensor_parallel: {split}, max_response_tokens: 2000, max_concurrent_responses: 16}}",
+        "trainer.max_tokens_per_device=2032",
+    )
+    other = save_tiny_model(tmp_path_factory.mktemp("other"), seed=1)
+    models = [AutoModelForCausalLM.from_pretrained(folder) for folder in (tiny_model, other)]
+
+    async def start():
+        arguments = (config, HOST, range(split), load_inputs(config).end_tokens)
+        return await create(ThreadWorker("sampler 0"), "sampler", SAMPLERS[engine], *arguments)
+
+    loop = asyncio.new_event_loop()
+    with mock.patch.dict(os.environ, VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"):
+        sampler = loop.run_until_complete(start())
+    yield Bench(loop, Replicas([sampler], True, Heartbeat(None)), models)
+    loop.run_until_complete(sampler.call(Sampler.close))
+    loop.close()
+
+
+@pytest.fixture
+def bench(shared_bench):
+    shared_bench.publish(shared_bench.models[0])
+    return shared_bench
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.5])
+def test_log_probs_are_the_models_at_the_temperature(bench, temperature):
+    """More requests than run at once, of many lengths, so that rows come and go."""
+    prompts = [PROMPT[: 1 + 7 * (seed // 2)] for seed in range(40)]
+    requests = [request(seed, 3 + 4 * seed, prompt, temperature) for seed, prompt in enumerate(prompts)]
+    for prompt, completion in zip(prompts, bench.generate(*requests), strict=True):
+        want = plain_log_probs(bench.models[0], prompt, completion, temperature)
+        np.testing.assert_allclose(completion.log_probs, want, atol=1e-4)
+
+
+def test_both_the_tokenizers_and_the_configs_end_token_stop_a_response_and_belong_to_it(bench):
+    completions = bench.generate(*(request(seed, 20, PROMPT[:5]) for seed in range(48)))
+    assert {own.token_ids[-1] for own in completions if own.finish == "stop"} == {END_OF_TEXT, END_OF_TURN}
+    assert {len(own.token_ids) for own in completions if own.finish == "length"} == {20}
+    assert not any({END_OF_TEXT, END_OF_TURN} & set(own.token_ids[:-1]) for own in completions)
+
+
+def test_a_response_depends_on_its_seed_and_not_on_its_company(bench):
+    (alone,) = bench.generate(request(5))
+    crowd = bench.generate(*(request(seed) for seed in range(8)))
+    assert crowd[5].token_ids == alone.token_ids
+    assert len({tuple(completion.token_ids) for completion in crowd}) > 4
+
+
+def test_tokens_are_drawn_by_their_probability(bench):
+    with torch.no_grad():
+        probs = (bench.models[0](torch.tensor([[7, 8]])).logits[0, -1] / 0.4).softmax(-1)
+    counts = Counter(
+        own.token_ids[0] for own in bench.generate(*(request(seed, 1, [7, 8], 0.4) for seed in range(600)))
+    )
+    for token in probs.topk(3).indices.tolist():
+        expected = 600 * probs[token].item()
+        assert abs(counts[token] - expected) < 4 * expected**0.5
+
+
+def test_greedy_top_k_and_top_p_keep_to_the_likeliest_tokens(bench):
+    with torch.no_grad():
+        probs, order = bench.models[0](torch.tensor([[7, 8]])).logits[0, -1].softmax(-1).sort(descending=True)
+
+    def drawn(**sampling):
+        return {
+            own.token_ids[0] for own in bench.generate(*(request(seed, 1, [7, 8], **sampling) for seed in range(64)))
+        }
+
+    assert drawn(temperature=0.0) == {order[0].item()}
+    assert drawn(top_k=2) == set(order[:2].tolist())
+    assert drawn(top_p=(probs[:2].sum() + probs[2] / 2).item()) == set(order[:3].tolist())
+
+
+def test_new_weights_replace_all_that_the_old_ones_computed_even_after_a_sleep(bench):
+    bench.generate(request())
+    bench.run(bench.replicas.make_room())
+    bench.publish(bench.models[1], version=7)
+    (completion,) = bench.generate(request())
+    assert completion.version == 7
+    np.testing.assert_allclose(completion.log_probs, plain_log_probs(bench.models[1], PROMPT, completion), atol=1e-4)
+
+
+def test_a_tensor_that_did_not_arrive_stops_the_run(bench):
+    with pytest.raises(RunError, match=r"layers\.0\.mlp\.down_proj"):
+        bench.publish(bench.models[1], version=1, skip=lambda name: "layers.0.mlp.down_proj" in name)
+
+
+def test_an_interrupt_returns_the_tokens_so_far_and_generation_goes_on_from_them(bench):
+    model = never_ending(bench.models[0])
+    bench.publish(model)
+
+    async def interrupted():
+        """A short request that is sent after the long ones shows when those have tokens."""
+        long = [asyncio.ensure_future(bench.replicas.generate(request(seed, 1900, [7, 8]))) for seed in range(3)]
+        await asyncio.sleep(0)
+        await bench.replicas.generate(request(9, 5, [7, 8]))
+        await bench.replicas.drain()
+        return await asyncio.gather(*long)
+
+    for seed, part in enumerate(bench.run(interrupted())):
+        assert part.finish is None and 0 < len(part.token_ids) < 1900
+        np.testing.assert_allclose(part.log_probs, plain_log_probs(model, [7, 8], part), atol=1e-4)
+        (rest,) = bench.generate(request(seed, 4, [7, 8, *part.token_ids]))
+        assert rest.finish == "length"
+        np.testing.assert_allclose(rest.log_probs, plain_log_probs(model, [7, 8, *part.token_ids], rest), atol=1e-4)
+
+
+@pytest.mark.parametrize("shared_bench", [("torch", 1)], indirect=True, ids=["torch"])
+def test_the_torch_sampler_draws_the_same_tokens_wherever_it_was_interrupted(bench):
+    bench.publish(never_ending(bench.models[0]))
+    (whole,) = bench.generate(request(3, 30, [7, 8]))
+    (rest,) = bench.generate(request(3, 19, [7, 8, *whole.token_ids[:11]]))
+    assert rest.token_ids == whole.token_ids[11:]
