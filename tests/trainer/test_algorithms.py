@@ -19,7 +19,7 @@ def test_the_torch_free_lists_name_the_real_functions():
     assert (set(rules.ADVANTAGES), set(rules.LOSSES)) == (set(ESTIMATORS), set(LOSSES))
 
 
-@pytest.mark.parametrize("name", [*rules.GROUP_ADVANTAGES, "reinforce_plus_plus"])
+@pytest.mark.parametrize("name", rules.GROUP_ADVANTAGES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_equal_rewards_give_exactly_no_advantage(name, dtype):
     scores = torch.full((7,), 0.1, dtype=dtype)

@@ -43,8 +43,7 @@ def matrices(values):
 
 
 def assert_close(got, want):
-    # verl adds 1e-8 to its token counts, which moves a result by up to that share of its largest term.
-    np.testing.assert_allclose(torch.as_tensor(got).detach(), want, rtol=1e-7, atol=2e-8)
+    np.testing.assert_allclose(torch.as_tensor(got).detach(), want, rtol=1e-7, atol=1e-9)
 
 
 @cases("advantages")

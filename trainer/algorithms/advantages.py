@@ -72,8 +72,8 @@ def _centre(rewards: Rewards) -> Tensor:
 
 
 def _whiten(values: Tensor) -> Tensor:
-    above = values - values.min()
-    centred = above - above.mean()
+    # The first 1e-8 is verl's too, and shows in its figures where the values hardly spread.
+    centred = values - values.sum() / (len(values) + 1e-8)
     variance = (centred**2).sum() / max(len(values) - 1, 1)
     return centred / (variance + 1e-8).sqrt()
 

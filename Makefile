@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
+PYTEST := tests/support/offline $(BIN)/python -m pytest
+COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --python-platform linux
+
+# Without cached bytecode, every worker takes many times longer to start.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test check lint test-deps docs pins
+
+install: .venv/cpu.installed
+
+demo: install
+	$(BIN)/python -m runner submit jobs/quickstart.yaml --local output=runs
+
+test: .venv/dev.installed
+	$(PYTEST) $(ARGS)
+
+check: lint
+	$(PYTEST) -q -m "not slow" -n 2
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+# Needs root. Installs Slurm, and vLLM with kernels for a CPU.
+test-deps: .venv/dev.installed .venv/cuda.installed
+	tests/support/install-test-deps .venv
+
+docs: .venv/dev.installed
+	$(BIN)/python docs/make_reference.py > docs/reference.md
+
+# Keeps the versions that are pinned; add ARGS=--upgrade for the newest.
+pins: $(BIN)/uv
+	$(COMPILE) $(ARGS) pyproject.toml --extra cuda -o requirements/cuda.txt
+	$(COMPILE) $(ARGS) pyproject.toml --extra dev -c requirements/cuda.txt -o requirements/dev.txt
+	$(COMPILE) $(ARGS) pyproject.toml -c requirements/dev.txt -o requirements/cpu.txt
+	$(COMPILE) $(ARGS) requirements/login.in -c requirements/dev.txt -o requirements/login.txt
+
+.venv/%.installed: requirements/%.txt pyproject.toml | $(BIN)/uv
+	$(INSTALL) -r $<
+	$(INSTALL) --no-deps --editable .
+	touch $@
+
+# Debian's Python can't give a new environment its own pip without a package that needs root.
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv && $(BIN)/python -m pip install --quiet uv || \
+	{ $(PYTHON) -m venv --without-pip .venv && $(PYTHON) -m pip --python $(BIN)/python install --quiet uv; }

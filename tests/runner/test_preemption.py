@@ -1,0 +1,141 @@
+"""Every way in which real Slurm ends an attempt, and what becomes of the run."""
+
+import os
+import signal
+
+import pytest
+
+from runner.attempts import read_attempts
+from tests.support.task import results_of, succeeded, weights_of
+from tests.support.waiting import wait_for, wait_for_step
+
+pytestmark = [pytest.mark.slurm, pytest.mark.slow]
+
+TWO_NODES = "resources.nodes=2"
+SLOW = ("reward.kwargs.pause=0.02", "trainer.prompts_per_update=2", "optim.lr=3e-4")
+
+
+def causes(run):
+    return [attempt.cause for attempt in read_attempts(run)]
+
+
+def wait_for_work(run, attempt):
+    """Until that attempt has trained a step."""
+    log = run.attempt(attempt).path / "node-0.log"
+    wait_for(lambda: log.exists() and "  reward " in log.read_text(), f"a step of attempt {attempt}")
+
+
+def assert_nothing_was_redone(run, *attempts):
+    for number in attempts:
+        assert read_attempts(run)[number - 1].is_fruitful
+        assert "Saved as" in (run.attempt(number).path / "node-0.log").read_text()
+
+
+def test_a_run_finishes_unattended_and_unchanged_through_each_way_of_losing_its_nodes(task, start_cluster):
+    cluster, run = start_cluster(), task.run()
+    sizes = (TWO_NODES, *SLOW, "trainer.steps=30", "checkpoint.every_steps=4")
+    succeeded(cluster.runner("submit", task.job_file, *sizes))
+    job_id = cluster.status(run)["job_id"]
+
+    wait_for_work(run, 1)
+    cluster.preempt()
+    wait_for(lambda: causes(run) == ["preempted"], "the first preemption")
+    cluster.shell("scontrol", "update", "partition=low", "GraceTime=0")
+    wait_for_work(run, 2)
+    cluster.preempt()
+    wait_for_work(run, 3)
+    cluster.shell("scontrol", "requeue", job_id)
+    for attempt, rank in ((4, 1), (5, 0)):
+        wait_for_work(run, attempt)
+        cluster.control("kill-node", str(rank + 1))
+        wait_for(lambda: "down" in cluster.shell("sh", "-c", "sleep 1; sinfo"), "Slurm to miss the node")
+        cluster.control("start-node", str(rank + 1))
+    cluster.wait_until_idle()
+
+    assert causes(run) == ["preempted", "preempted", "requeued", "node failure", "node failure", "finished"]
+    assert_nothing_was_redone(run, 1, 2, 3)
+    assert cluster.job_processes() == []
+    succeeded(cluster.runner("submit", task.job_file, *sizes, "name=unbroken", "reward.kwargs.pause=0", "--wait"))
+    assert weights_of(run) == weights_of(task.run("unbroken"))
+    assert results_of(run) == results_of(task.run("unbroken"))
+
+
+@pytest.mark.parametrize("tracking", ["pgid", "cgroup"])
+def test_the_user_signal_preempts_and_scancel_is_final_under_each_way_of_tracking_processes(
+    task, start_cluster, tracking
+):
+    if tracking == "cgroup" and not os.path.isdir("/sys/fs/cgroup/freezer"):  # noqa: PTH112
+        pytest.skip("this Slurm needs the freezer of cgroup v1")
+    cluster = start_cluster(PROCTRACK=tracking, EXTRA="SlurmctldParameters=preempt_send_user_signal")
+    run = task.run()
+    succeeded(cluster.runner("submit", task.job_file, TWO_NODES, *SLOW, "trainer.steps=1000"))
+    wait_for_work(run, 1)
+    cluster.preempt()
+    wait_for_work(run, 2)
+    cluster.shell("scancel", cluster.status(run)["job_id"])
+    cluster.wait_until_idle()
+
+    assert causes(run) == ["preempted", "cancelled"]
+    assert_nothing_was_redone(run, 1, 2)
+    assert cluster.status(run)["state"] == "cancelled"
+    assert cluster.job_processes() == []
+
+
+def test_time_limits_with_progress_never_use_up_the_attempts(task, start_cluster):
+    cluster, run = start_cluster(), task.run()
+    limits = ("resources.time=2", "slurm.warning_seconds=105", "max_fruitless_attempts=2")
+    succeeded(cluster.runner("submit", task.job_file, *SLOW, "trainer.steps=50", *limits))
+    cluster.wait_until_idle(600)
+    assert len(causes(run)) > 2 and set(causes(run)[:-1]) == {"time limit"}
+    assert weights_of(run) == weights_of(task.train(*SLOW[1:], "trainer.steps=50", name="unbroken"))
+
+
+def test_a_crash_loop_ends_and_shows_the_first_real_error(task, start_cluster):
+    cluster, run = start_cluster(), task.run()
+    (task.folder / "reward.py").write_text(
+        "def compute_score(solution_str, ground_truth):\n    return len(solution_str) / (ground_truth != '18')\n"
+    )
+    result = cluster.runner("submit", task.job_file, "data.shuffle=false", "max_fruitless_attempts=2", "--wait")
+    assert result.returncode == 1
+    assert [(attempt.cause, attempt.is_fruitful) for attempt in read_attempts(run)] == [
+        ("crash", True),
+        ("crash", False),
+        ("crash", False),
+    ]
+    status = cluster.status(run)
+    assert (status["state"], status["step"]) == ("failed", 2)
+    assert "ZeroDivisionError" in status["reason"].splitlines()[0] and "gave up after 2" in status["reason"]
+
+
+def test_where_the_job_cannot_come_back_it_is_interrupted_and_resume_goes_on(task, start_cluster, tmp_path):
+    cluster, run = start_cluster(), task.run()
+    broken = tmp_path / "bin" / "scontrol"
+    broken.parent.mkdir()
+    broken.write_text("#!/bin/sh\necho 'scontrol: not allowed on compute nodes' >&2\nexit 1\n")
+    broken.chmod(0o755)
+
+    def assert_interrupted(*words):
+        cluster.wait_until_idle()
+        status = cluster.status(run)
+        assert status["state"] == "interrupted"
+        assert all(word in status["reason"] for word in (*words, f"python -m runner resume {run.path}"))
+        assert run.saved_step() == status["step"] > 0
+
+    succeeded(cluster.runner("submit", task.job_file, *SLOW, "trainer.steps=1000", f"setup=PATH={broken.parent}:$PATH"))
+    wait_for_work(run, 1)
+    cluster.shell("scancel", f"--signal={int(signal.SIGUSR2)}", cluster.status(run)["job_id"])
+    assert_interrupted("not allowed on compute nodes")
+
+    cluster.shell("scontrol", "update", "partition=nograce", "PreemptMode=CANCEL")
+    succeeded(cluster.runner("resume", "tiny", "setup=[]", "slurm.partition=nograce"))
+    wait_for_work(run, 2)
+    cluster.preempt()
+    assert_interrupted("preempted")
+
+    succeeded(cluster.runner("resume", "tiny"))
+    wait_for_step(run, run.saved_step() + 1)
+    succeeded(cluster.runner("cancel", "tiny"))
+    cluster.wait_until_idle()
+    assert cluster.status(run)["state"] == "cancelled"
+    assert_nothing_was_redone(run, 1, 2, 3)
+    assert [line["step"] for line in results_of(run)] == list(range(1, run.saved_step() + 1))

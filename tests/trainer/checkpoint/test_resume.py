@@ -1,0 +1,150 @@
+"""Stopping and going on, in this process, where the moment of the stop can be chosen."""
+
+import contextlib
+import itertools
+import json
+import time
+
+import pytest
+
+from tests.support.models import save_tiny_model
+from tests.support.task import Task, checkpoint_names, metrics_of, results_of, rows_of, weights_of
+from trainer.backends.decoding import Decoder
+from trainer.backends.fsdp import FsdpEngine
+from trainer.checkpoint.manifest import Manifest
+from trainer.checkpoint.state import read_progress
+from trainer.errors import BadInput, Stopped
+from trainer.stop import StopRequest
+
+HARD = (
+    "trainer={steps: 4, prompts_per_update: 2, epochs_per_step: 2, max_tokens_per_device: 80}",
+    "optim={lr: 2e-3, schedule: cosine, warmup_steps: 1}",
+    "algorithm={dynamic_sampling: true, clip_low: 0.02, clip_high: 0.02, kl: {coefficient: 0.1, target: 1}}",
+)
+"""Ten prompts in batches of four, shuffled and filtered, with every kind of state that a run can have."""
+
+
+@contextlib.contextmanager
+def stop_at(owner, method, call):
+    """Asks for a stop during that call of the method, and holds the caller until the controller has heard."""
+    stop, calls, original = StopRequest(), itertools.count(1), getattr(owner, method)
+
+    def counting(self, *arguments):
+        if next(calls) == call:
+            stop.set("a test's request")
+            if isinstance(self, FsdpEngine):
+                assert self._interrupted.wait(30)
+            else:
+                time.sleep(0.25)
+        return original(self, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, method, counting)
+        yield stop
+
+
+def stopped(task, owner, method, call, *overrides, **options):
+    with stop_at(owner, method, call) as stop, pytest.raises(Stopped):
+        task.train(*overrides, stop=stop, **options)
+    return task.run()
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, tiny_model):
+    task = Task.create(tmp_path_factory.mktemp("unbroken"), tiny_model)
+    return task.train(*HARD, task.validation)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "call"),
+    [
+        (Decoder, "advance", 5),
+        (FsdpEngine, "step", 1),
+        (FsdpEngine, "step", 3),
+        (FsdpEngine, "step", 4),
+        (FsdpEngine, "forward", 3),
+        (FsdpEngine, "forward_backward", 2),
+    ],
+    ids=lambda value: str(getattr(value, "__name__", value)),
+)
+def test_a_run_that_is_stopped_over_and_over_ends_bit_for_bit_as_an_unbroken_one(task, unbroken, owner, method, call):
+    for stops in itertools.count():
+        with stop_at(owner, method, call) as stop, contextlib.suppress(Stopped):
+            run = task.train(*HARD, task.validation, stop=stop)
+            break
+        assert stops < 60
+    assert stops >= 2
+    assert weights_of(run) == weights_of(unbroken)
+    assert results_of(run) == results_of(unbroken)
+    assert rows_of(run) == rows_of(unbroken)
+
+
+def test_a_stop_in_generation_keeps_unfinished_tokens_and_only_names_saved_weights(task):
+    task.train("trainer.steps=1")
+    run = stopped(task, Decoder, "advance", 2)
+    assert checkpoint_names(run) == ["step-000001", "step-000001-1"]
+    small = run.checkpoints / "step-000001-1"
+    assert Manifest.read(small).weights == "step-000001"
+    assert sorted(path.name for path in small.iterdir()) == ["manifest.json", "state.json", "state.safetensors"]
+    lengths = [
+        own.response_length
+        for group in read_progress(small).pool.admitted
+        for own in group.trajectories
+        if not own.finish
+    ]
+    assert lengths and 0 < max(lengths) < 8
+
+
+def test_a_stop_before_the_first_update_writes_no_weights(task):
+    run = stopped(task, Decoder, "advance", 2)
+    assert Manifest.read(run.checkpoints / "step-000000").weights is None
+
+
+def test_a_stop_between_updates_keeps_the_old_log_probs_under_a_name_that_is_no_whole_step(task):
+    run = stopped(task, FsdpEngine, "step", 3, "trainer.prompts_per_update=2")
+    assert checkpoint_names(run) == ["step-000001-1"]
+    batch = read_progress(run.checkpoints / "step-000001-1").batch
+    assert batch.pending_updates == [list(range(8, 16))]
+    assert all(sample.old_log_probs is not None and sample.advantages is not None for sample in batch.samples)
+
+
+def test_a_finished_run_does_nothing_and_goes_on_with_more_steps(task, monkeypatch):
+    whole = task.train("trainer.steps=5", name="whole")
+    run = task.train()
+    with monkeypatch.context() as patch:
+        patch.setattr(FsdpEngine, "__init__", lambda *_: pytest.fail("a model was loaded"))
+        task.train()
+    assert weights_of(task.train("trainer.steps=5")) == weights_of(whole)
+    assert run.exported_step() == 5
+
+
+def test_a_schedule_keeps_the_horizon_that_it_began_with(task):
+    linear = "optim={lr: 1e-3, schedule: linear, final_lr_fraction: 0.5}"
+    task.train(linear, "trainer.steps=2")
+    assert [line["actor/lr"] for line in metrics_of(task.train(linear, "trainer.steps=4"))] == [
+        1e-3,
+        7.5e-4,
+        5e-4,
+        5e-4,
+    ]
+
+
+def test_changed_inputs_are_refused_with_the_difference(task, tmp_path):
+    run = task.train("trainer.steps=1")
+    for file in ("reward.py", "train.jsonl"):
+        (task.folder / file).write_text((task.folder / file).read_text().replace("8", "9"))
+    with pytest.raises(BadInput) as refusal:
+        task.train("optim.lr=1e-4", f"model.path={save_tiny_model(tmp_path / 'other', seed=5)}")
+    keys = [line.split(":")[0].strip() for line in str(refusal.value).splitlines()[1:-1]]
+    assert keys == ["model.path", "data.train", "reward.function", "optim.lr"]
+    assert "optim.lr: 0.003 -> 0.0001" in str(refusal.value)
+    assert len(metrics_of(run)) == 1
+
+
+def test_accepted_changes_are_recorded_and_drop_responses_sampled_under_the_old_settings(task):
+    task.train("trainer.steps=1")
+    stopped(task, Decoder, "advance", 2)
+    run = task.train("rollout.samples_per_prompt=2", accept_changes=True)
+    assert [len(rows) for rows in rows_of(run)] == [16, 8, 8]
+    (change,) = json.loads(run.record_file.read_text())["changes"]
+    assert (change["step"], change["changes"]) == (1, ["rollout.samples_per_prompt: 4 -> 2"])

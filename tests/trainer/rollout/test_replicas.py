@@ -1,0 +1,90 @@
+"""What the controller does about samplers that go wrong. vLLM's sleep does nothing on a CPU, so these inject it."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.task import metrics_of
+from trainer.backends import team
+from trainer.backends.torch_sampler import TorchSampler
+from trainer.errors import RunError
+from trainer.rollout.replicas import Replicas
+from trainer.rollout.sampler import Completion, Request, Sampling
+from trainer.stop import Heartbeat
+from trainer.workers import ThreadWorker, create
+
+
+class Forgetful(TorchSampler):
+    """Loses its weights in its sleep, as vLLM does, and starts without any."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.scramble()
+
+    def scramble(self):
+        for tensor in self._weights.values():
+            tensor.detach().copy_(torch.randn_like(tensor))
+
+    async def sleep(self):
+        await super().sleep()
+        self.scramble()
+
+
+def test_a_sampler_that_forgets_in_its_sleep_matches_after_each_step_validation_and_resume(task, monkeypatch):
+    sound = metrics_of(task.train(task.validation, "trainer.steps=4", name="sound"))
+    monkeypatch.setitem(team.SAMPLERS, "torch", Forgetful)
+    task.train(task.validation, "trainer.steps=2")
+    lines = metrics_of(task.train(task.validation, "trainer.steps=4"))
+    assert max(line["training/rollout_log_probs_diff_max"] for line in lines[1:]) < 1e-4
+    key = "val-core/held/reward/mean@2"
+    assert [line.get(key) for line in lines] == [line.get(key) for line in sound]
+
+
+def test_one_missed_update_stops_the_run(task, monkeypatch):
+    class Deaf(TorchSampler):
+        updates = 0
+
+        async def begin_update(self):
+            self.updates += 1
+
+        async def load_bucket(self, bucket):
+            if self.updates != 3:
+                await super().load_bucket(bucket)
+
+    monkeypatch.setitem(team.SAMPLERS, "torch", Deaf)
+    with pytest.raises(RunError, match=r"sampler 0 holds stale .* version 2"):
+        task.train("optim.lr=1e-7")
+
+
+def test_tokens_of_another_version_stop_the_run(task, monkeypatch):
+    class Behind(TorchSampler):
+        async def generate(self, request):
+            self._version = 0
+            return await super().generate(request)
+
+    monkeypatch.setitem(team.SAMPLERS, "torch", Behind)
+    with pytest.raises(RunError, match=r"version 0 of the weights instead of version 1"):
+        task.train()
+
+
+def test_requests_go_to_the_replica_with_the_fewest():
+    class Counting:
+        def __init__(self, delay):
+            self.delay = delay
+
+        async def generate(self, request):
+            await asyncio.sleep(self.delay)
+            return Completion([int(self.delay > 0)], [0.0], 0, "stop")
+
+    async def run():
+        samplers = [await create(ThreadWorker("sampler"), "sampler", Counting, delay) for delay in (0.3, 0)]
+        replicas, request = Replicas(samplers, False, Heartbeat(None)), Request(np.zeros(1), 1, Sampling(1, 1.0), 0)
+        replicas.version = 0
+        together = [asyncio.ensure_future(replicas.generate(request)) for _ in range(4)]
+        await asyncio.wait(together[1::2])
+        later = await replicas.generate(request)
+        return [completion.token_ids[0] for completion in (*await asyncio.gather(*together), later)]
+
+    assert asyncio.run(run()) == [1, 0, 1, 0, 0]
