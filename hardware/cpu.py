@@ -35,8 +35,13 @@ class Cpu:
         return {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": None}
 
     def sampler_variables(self, devices: Sequence[int], environ: Mapping[str, str]) -> Variables:
-        # vLLM would pin every replica of every job to the same cores.
-        return {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        return {
+            "VLLM_TARGET_DEVICE": "cpu",
+            # vLLM would pin every replica of every job to the same cores.
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            # It takes an empty mask for a GPU that is yet to be assigned, and picks kernels for that.
+            "CUDA_VISIBLE_DEVICES": None,
+        }
 
     def count_without_torch(self) -> int:
         return len(os.sched_getaffinity(0))

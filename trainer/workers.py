@@ -25,7 +25,7 @@ class Host:
     """The worker's side. Plain methods take turns on one thread; async ones run beside them."""
 
     def __init__(self, role: str) -> None:
-        self._label = f"{role} on {socket.gethostname()}"
+        self.label = f"{role} on {socket.gethostname()}"
         self._objects: dict[str, Any] = {}
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=role)
 
@@ -42,7 +42,7 @@ class Host:
             is_memory = isinstance(error, MemoryError) or any(
                 phrase in str(error) for phrase in ("out of memory", "can't allocate memory")
             )
-            summary = f"{self._label}: {type(error).__name__}: {error}"
+            summary = f"{self.label}: {type(error).__name__}: {error}"
             raise (OutOfMemory if is_memory else RunError)(f"{summary}\n{traceback.format_exc()}") from error
         if isinstance(method, str):
             return result

@@ -12,4 +12,10 @@ def wait_for(condition, what, seconds=180):
 
 
 def wait_for_step(run, step, seconds=180):
-    wait_for(lambda: run.last_metrics().get("step", -1) >= step, f"step {step}", seconds)
+    def is_there():
+        assert not run.exists() or '"outcome": "failed"' not in run.record_file.read_text(), run.read_record()[
+            "attempts"
+        ]
+        return run.last_metrics().get("step", -1) >= step
+
+    wait_for(is_there, f"step {step}", seconds)

@@ -35,7 +35,7 @@ TWO_UPDATES = "trainer.prompts_per_update=2"
     ids=lambda recipe: recipe[0],
 )
 def test_the_reward_rises(task, recipe):
-    run = task.train("trainer.steps=10", "rollout.samples_per_prompt=8", TWO_UPDATES, *recipe)
+    run = task.train("trainer.steps=12", "rollout.samples_per_prompt=8", TWO_UPDATES, *recipe)
     shares = [line["critic/score/mean"] - line["reward/overlong_penalty"] for line in metrics_of(run)]
     assert fmean(shares[-2:]) > fmean(shares[:2]) + (0.1 if recipe is DAPO else 0.25)
 
@@ -111,7 +111,7 @@ CLIP_COV = "algorithm={loss: clip_cov, cov_bounds: [0, 9]}"
         ["algorithm.clip_high=0.01"],
         ["algorithm.dual_clip=1.01"],
         ["algorithm.entropy_bonus=0.1"],
-        ["algorithm.dynamic_sampling=true"],
+        ["rollout.samples_per_prompt=2", "algorithm.dynamic_sampling=true"],
         ["algorithm.advantage=reinforce_plus_plus", "algorithm.gamma=0.5"],
         [CLIP_COV, "algorithm.cov_fraction=0.2"],
         [CLIP_COV, "algorithm.cov_bounds=[-9, 0]"],

@@ -53,6 +53,10 @@ class _Actor:
         offer_stacks(role)
         self._host = Host(role)
 
+    def __repr__(self) -> str:
+        """Ray puts this before each line that the worker prints."""
+        return self._host.label
+
     async def run(self, name: str, method: Any, *arguments: Any) -> Any:
         try:
             return await self._host.run(name, method, *arguments)

@@ -87,8 +87,5 @@ def load_shards(tensors: dict[str, Tensor], folder: Path, group: Any = None) -> 
 
 
 def _first_cause(error: CheckpointException) -> str:
-    """torch's writer hides the system's error behind one about its position in the file."""
     rank, (cause, _) = min(error.failures.items())
-    while not isinstance(cause, OSError) and cause.__context__:
-        cause = cause.__context__
     return f"rank {rank}: {cause}"

@@ -1,10 +1,13 @@
 """The `Sampler` on vLLM's `AsyncLLM`."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from multiprocessing import resource_tracker
+from pathlib import Path
 from typing import Any
 
 from hardware import Platform
@@ -21,6 +24,9 @@ SHARED_MEMORY_UTILIZATION = 0.6
 """The learner's weights and optimizer stay on a shared device while vLLM is awake."""
 HOST_CACHE_BYTES = 2**30
 """Left alone, every replica would take most of the host's memory for its KV cache."""
+
+
+_LOGGED_ERROR = re.compile(r" ERROR .*?\] ([\w.]*(?:Error|Exception): .*)")
 
 
 def engine_arguments(config: Config, platform: Platform) -> dict[str, Any]:
@@ -52,6 +58,19 @@ def engine_arguments(config: Config, platform: Platform) -> dict[str, Any]:
     }
 
 
+@contextlib.contextmanager
+def _naming_the_root_cause() -> Iterator[None]:
+    """When one of its processes fails, vLLM raises only "see above". Under Ray, "above" is this worker's own file."""
+    try:
+        yield
+    except Exception as error:
+        if "root cause" in str(error):
+            for stream in filter(Path.is_file, (Path("/proc/self/fd/1"), Path("/proc/self/fd/2"))):
+                if cause := _LOGGED_ERROR.search(stream.read_text(errors="replace")):
+                    raise RuntimeError(f"vLLM failed with {cause[1]}") from error
+        raise
+
+
 class VllmSampler:
     def __init__(self, config: Config, platform: Platform, devices: Sequence[int], end_tokens: frozenset[int]) -> None:
         set_variables(os.environ, platform.sampler_variables(devices, os.environ))
@@ -68,7 +87,8 @@ class VllmSampler:
         known = [field.name for field in dataclasses.fields(vllm.AsyncEngineArgs)]
         if unknown := [key for key in arguments if key not in known]:
             raise BadInput(*(f"rollout.vllm.{key}: vLLM has no such option; {suggest(key, known)}" for key in unknown))
-        self._engine = AsyncLLM.from_engine_args(vllm.AsyncEngineArgs(**arguments))
+        with _naming_the_root_cause():
+            self._engine = AsyncLLM.from_engine_args(vllm.AsyncEngineArgs(**arguments))
         self._end_tokens = sorted(end_tokens)
         self._sleep_level = platform.sleep_level
         self._is_asleep = False
@@ -96,7 +116,8 @@ class VllmSampler:
         request_id, prompt = next(self._request_ids), {"prompt_token_ids": request.token_ids.tolist()}
         self._running.add(request_id)
         try:
-            outputs = [output async for output in self._engine.generate(prompt, parameters, request_id)]
+            with _naming_the_root_cause():
+                outputs = [output async for output in self._engine.generate(prompt, parameters, request_id)]
         finally:
             self._running.discard(request_id)
         result = outputs[-1].outputs[0]

@@ -2,7 +2,9 @@
 
 import asyncio
 import hashlib
+import os
 import shutil
+import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -89,9 +91,10 @@ class Saver:
             raise
         except (OSError, RunError) as error:
             self._staging.require_ownership()
+            cause = _disk_fault(self._staging.path) or error
             shutil.rmtree(draft, ignore_errors=True)
             raise RunError(
-                f"could not write the checkpoint {draft.name} in {self._staging.run.path} ({error}). "
+                f"could not write the checkpoint {draft.name} in {self._staging.run.path} ({cause}). "
                 "The earlier ones are unharmed: see to disk space and quota, then resume"
             ) from error
 
@@ -110,6 +113,18 @@ class Saver:
             self._staging.note_saved()
         prune(self._staging, self._config.checkpoint)
         return Checkpoint(target, manifest)
+
+
+def _disk_fault(folder: Path) -> str | None:
+    """The system's own word, which torch's writer hides behind one about its position in a file."""
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+            for _ in range(2):
+                probe.write(bytes(2**20))
+            os.fsync(probe.fileno())
+    except OSError as error:
+        return error.strerror
+    return None
 
 
 def _digest(progress: Progress) -> bytes:

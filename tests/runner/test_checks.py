@@ -1,0 +1,96 @@
+"""What is caught before the queue."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from runner.checks import check_plan
+from runner.plan import make_plan
+from tests.support.task import ROOT, succeeded
+from trainer.errors import BadInput
+
+COMMIT = "0" * 40
+
+
+def check(task, *arguments):
+    return check_plan(make_plan(task.job_file, arguments, None, True), fetch_weights=True)
+
+
+def cache_repository(cache, name, source):
+    """As the hub's client lays it out."""
+    shutil.copytree(source, cache / "hub" / name / "snapshots" / COMMIT)
+    (cache / "hub" / name / "refs").mkdir()
+    (cache / "hub" / name / "refs" / "main").write_text(COMMIT)
+    return cache / "hub" / name / "snapshots" / COMMIT
+
+
+def test_offline_a_hub_name_needs_a_full_cache_and_becomes_a_local_path(task, tiny_model, tmp_path):
+    cache = tmp_path / "cache"
+    names = (f"cache={cache}", "model.path=org/tiny", "data.train=hf://datasets/org/sums/train.jsonl")
+    with pytest.raises(BadInput) as refusal:
+        check(task, *names)
+    assert [fault.split(":")[0] for fault in refusal.value.faults] == ["model.path", "data.train"]
+    assert all("python -m runner fetch" in fault for fault in refusal.value.faults)
+
+    model = cache_repository(cache, "models--org--tiny", tiny_model)
+    data = cache_repository(cache, "datasets--org--sums", task.folder)
+    config = check(task, *names).config
+    assert (config.model.path, config.data.train) == (str(model), [str(data / "train.jsonl")])
+
+    (model / "model.safetensors").unlink()
+    with pytest.raises(BadInput, match=r"model\.safetensors is missing"):
+        check(task, *names)
+
+
+def test_a_job_that_does_not_fit_is_refused_before_any_download(task, monkeypatch):
+    monkeypatch.setattr("runner.checks.localize", lambda *_, **__: pytest.fail("a download began"))
+    with pytest.raises(BadInput, match=r"doesn't fit this machine.*2 nodes and 64 cuda devices.*--dry-run"):
+        check(task, "resources={accelerator: cuda, nodes: 2, devices_per_node: 64}")
+
+
+def test_faults_of_code_and_data_come_together_under_the_users_own_paths(task):
+    (task.folder / "reward.py").write_text("\ndef compute_score(:\n")
+    (task.folder / "train.jsonl").write_text('{"text": "a", "id": 1}\n')
+    with pytest.raises(BadInput) as refusal:
+        check(task)
+    assert f"{task.folder}/reward.py" in refusal.value.faults[0] and "SyntaxError" in refusal.value.faults[0]
+    assert f"{task.folder}/train.jsonl" in refusal.value.faults[1]
+
+
+def test_a_module_that_freezing_would_leave_behind_is_missed_now(task, caplog):
+    (task.folder / "parts").mkdir()
+    (task.folder / "parts" / "scoring.py").write_text("def compute_score():\n    return 1\n")
+    (task.folder / "reward.py").write_text("from parts.scoring import compute_score\n")
+    with pytest.raises(BadInput, match=r"No module named 'parts'.*add its folder to the job's `code`"):
+        check(task)
+    assert set(check(task, f"code={task.folder}/parts").code.identity()) == {"code reward.py", "code scoring.py"}
+    # Another Python may well have it.
+    check(task, "setup=true")
+    assert "The nodes' Python must have it" in caplog.text
+
+
+@pytest.mark.vllm
+def test_a_misspelt_vllm_option_is_refused(task):
+    check(task, "rollout.engine=vllm", "rollout.vllm.gpu_memory_utilization=0.5")
+    with pytest.raises(BadInput, match="did you mean gpu_memory_utilization"):
+        check(task, "rollout.engine=vllm", "rollout.vllm.gpu_memory_utilisation=0.5")
+
+
+def test_a_ray_without_tokens_is_refused_unless_the_site_opts_out(task, monkeypatch):
+    monkeypatch.setattr("trainer.ray_cluster.FIRST_RAY_WITH_TOKENS", (99, 0))
+    with pytest.raises(BadInput, match="knows no tokens"):
+        check(task, "resources.devices_per_node=2")
+    assert check(task, "resources.devices_per_node=2", "network.ray_token=false").has_weights
+
+
+def test_check_reports_on_the_data_without_torch_and_writes_nothing(task):
+    hidden = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('runner', run_name='__main__')"
+    task.folder.joinpath("train.jsonl").write_text(task.folder.joinpath("train.jsonl").read_text() * 3)
+    command = [sys.executable, "-c", hidden, "check", task.job_file, "optim.lr=1e-6", "setup=true", "--local", "--json"]
+    (entry,) = json.loads(succeeded(subprocess.run(command, capture_output=True, text=True, cwd=ROOT)))["runs"]
+    assert (entry["name"], entry["config"]["optim"]["lr"]) == ("tiny", 1e-6)
+    assert (entry["data"]["rows"], entry["data"]["distinct"]) == (30, 10)
+    assert not (task.folder / "runs").exists()

@@ -1,0 +1,112 @@
+"""The jobs and configs that come with Baton."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from runner.plan import make_plan
+from runner.preview import preview
+from tests.support.models import CHAT_TEMPLATE, save_tiny_model, save_tokenizer
+from tests.support.task import ROOT, metrics_of, succeeded
+from trainer.config import load_config
+
+JOBS = sorted((ROOT / "jobs").glob("*.yaml"))
+WITHOUT_TORCH = (
+    "import runpy, sys; sys.modules.update(dict.fromkeys(['torch', 'ray', 'vllm', 'transformers', 'numpy', 'pyarrow']));"
+    "runpy.run_module('runner', run_name='__main__')"
+)
+
+
+@pytest.mark.parametrize("job", JOBS, ids=lambda file: file.stem)
+def test_each_job_gives_a_script_that_bash_accepts(job):
+    plan = make_plan(job, (), None, False)
+    assert plan.job.config == ROOT / "configs" / job.name
+    assert plan.job.slurm == type(plan.job.slurm)()
+    subprocess.run(["bash", "-n"], input="\n".join(preview(plan)), text=True, check=True)
+
+
+def test_each_config_has_a_job():
+    assert [file.name for file in sorted((ROOT / "configs").glob("*.yaml"))] == [file.name for file in JOBS]
+
+
+def test_the_dry_run_of_the_main_job_needs_no_torch_slurm_model_or_data(tmp_path):
+    command = [sys.executable, "-c", WITHOUT_TORCH, "submit", ROOT / "jobs" / "dapo_qwen3_4b.yaml", "--dry-run"]
+    printed = succeeded(subprocess.run(command, cwd=tmp_path, capture_output=True, text=True))
+    run = tmp_path / "runs" / "dapo-qwen3-4b"
+    assert [line.removeprefix("#SBATCH --") for line in printed.splitlines() if line.startswith("#SBATCH")] == [
+        "cpus-per-task=64",
+        "gres=gpu:8",
+        "job-name=dapo-qwen3-4b",
+        "mem=491520M",
+        "nodes=1",
+        "ntasks-per-node=1",
+        "open-mode=append",
+        f"output={run}/logs/batch/%j_0_log.out",
+        "requeue",
+        "signal=USR2@300",
+        "time=1440",
+    ]
+    assert "Learner ranks: 8. vllm samplers: 8" in printed and "unset ROCR_VISIBLE_DEVICES" in printed
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_sites_settings_reach_the_script_as_text(task):
+    (task.folder / "site.yaml").write_text(
+        "slurm: {partition: gpu, account: 'a b', gres: 'gpu:a100', python: /opt/my python, warning_seconds: 99,\n"
+        "        extra: {exclusive: true, mem: false, comment: '$(reboot)'}}\n"
+        "network: {interface: ib0}\nenv: {NOTE: '`x`'}\nsetup: [module load cuda]\n"
+    )
+    arguments = ["resources={accelerator: cuda, devices_per_node: 2, cpus_per_device: 3}"]
+    lines = "\n".join(preview(make_plan(task.job_file, arguments, task.folder / "site.yaml", False))).splitlines()
+    options = {
+        "partition=gpu",
+        "account='a b'",
+        "gres=gpu:a100:2",
+        "exclusive",
+        "comment='$(reboot)'",
+        "signal=USR2@99",
+    }
+    assert {f"#SBATCH --{option}" for option in (*options, "cpus-per-task=6")} < set(lines)
+    assert not any("--mem" in line for line in lines)
+    assert {"{ module load cuda", "#   NOTE='`x`'", "#   NCCL_SOCKET_IFNAME==ib0"} < set(lines)
+    assert " '/opt/my python' -u -m submitit" in next(line for line in lines if line.startswith("srun"))
+
+
+def test_dapo_is_the_whole_recipe():
+    config = load_config(ROOT / "configs" / "dapo_qwen3_4b.yaml")
+    algorithm, trainer = config.algorithm, config.trainer
+    assert (algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip) == (0.2, 0.28, 10)
+    assert (algorithm.aggregation, algorithm.dynamic_sampling, algorithm.kl.coefficient) == ("token-mean", True, 0)
+    assert (trainer.steps, trainer.prompts_per_step, trainer.prompts_per_update) == (150, 64, 16)
+    assert (config.rollout.max_response_tokens, config.reward.overlong_buffer_tokens) == (8192, 1536)
+    assert config.data.chat_template_kwargs == {"enable_thinking": True}
+
+
+@pytest.mark.parametrize("job", JOBS, ids=lambda file: file.stem)
+def test_each_recipe_trains_with_only_its_model_data_and_sizes_swapped(task, tmp_path, job):
+    """In two tokens, a random model sometimes writes the right digit."""
+    model = save_tiny_model(tmp_path / "model")
+    save_tokenizer(model, CHAT_TEMPLATE + "{% if enable_thinking %}t{% endif %}")
+    data = tmp_path / "digits.jsonl"
+    data.write_text("".join(json.dumps({"question": f"{n}=?", "answer": n}) + "\n" for n in range(10)))
+    shipped = load_config(ROOT / "configs" / job.name)
+    (tmp_path / "task" / "tiny.yaml").write_text(f"extends: {json.dumps(str(ROOT / 'configs' / job.name))}")
+    run = task.train(
+        f"model.path={model}",
+        f"data={{train: {data}, max_prompt_tokens: 100}}",
+        *(f"validation.sets.{name}={{data: {data}, samples_per_prompt: 2}}" for name in shipped.validation.sets),
+        "trainer={steps: 2, prompts_per_step: 4, prompts_per_update: 2}",
+        "rollout={max_response_tokens: 2, samples_per_prompt: 32, tensor_parallel: 1}",
+        f"reward.overlong_buffer_tokens={min(shipped.reward.overlong_buffer_tokens, 1)}",
+    )
+    lines = metrics_of(run)
+    assert [line["step"] for line in lines] == [0, 1, 2]
+    assert max(line["actor/grad_norm"] for line in lines[1:]) > 0
+    assert all(f"val-core/{name}/acc/mean@2" in lines[2] for name in shipped.validation.sets)
+
+
+def test_the_reference_is_what_the_schemas_say():
+    made = subprocess.run([sys.executable, ROOT / "docs" / "make_reference.py"], capture_output=True, text=True)
+    assert succeeded(made) == (ROOT / "docs" / "reference.md").read_text(), "run `make docs`"
