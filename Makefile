@@ -7,9 +7,11 @@ COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-vers
 # Without cached bytecode, every worker takes many times longer to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test check lint test-deps docs pins
+.PHONY: install install-cuda demo test check lint test-deps docs pins
 
 install: .venv/cpu.installed
+
+install-cuda: .venv/cuda.installed
 
 demo: install
 	$(BIN)/python -m runner submit jobs/quickstart.yaml --local output=runs

@@ -109,11 +109,6 @@ class Loop:
         await self.saver.save(self.progress)
         await self.saver.flush()
         if self.stop.time is not None and self.saver.newest:
-            log.info(
-                "Saved as %s, %.2f s after the request. This attempt sampled %d tokens.",
-                *(
-                    self.saver.newest.path.name,
-                    time.monotonic() - self.stop.time,
-                    self.replicas.tokens_generated,
-                ),
-            )
+            seconds = time.monotonic() - self.stop.time
+            log.info("Saved as %s, %.2f s after the request.", self.saver.newest.path.name, seconds)
+        log.info("This attempt sampled %d tokens.", self.replicas.tokens_generated)

@@ -1,6 +1,7 @@
 """Starts the Ray processes of one node: private to the job, sized to it, and off the network."""
 
 import importlib.metadata
+import importlib.util
 import ipaddress
 import os
 import secrets
@@ -114,12 +115,15 @@ class RayNode:
     scratch: Path
     """Short, because it holds sockets."""
 
-    def command(self, head_address: str | None, client_port: int = 0) -> list[str]:
+    def command(self, head_address: str | None) -> list[str]:
         store = min(max(self.memory_bytes // 10, MIN_OBJECT_STORE_BYTES), MAX_OBJECT_STORE_BYTES)
         head = ["--head", "--port=0", "--include-dashboard=false", "--no-monitor"]
+        # With gRPC installed the head always serves clients, by default on a fixed port; without, it refuses the flag.
+        if importlib.util.find_spec("grpc"):
+            head.append(f"--ray-client-server-port={_free_port()}")
         return [
             *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block"),
-            *([f"--address={head_address}"] if head_address else [*head, f"--ray-client-server-port={client_port}"]),
+            *([f"--address={head_address}"] if head_address else head),
             f"--node-ip-address={self.address.ip}",
             f"--temp-dir={self.scratch / 'ray'}",
             f"--num-cpus={self.cpus}",
@@ -144,7 +148,7 @@ class RayNode:
         }
         with self.log_file.open("wb") as log:
             process = subprocess.Popen(
-                self.command(head_address, _free_port()),
+                self.command(head_address),
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

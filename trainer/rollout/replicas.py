@@ -1,6 +1,7 @@
 """All the samplers as one: balances requests over them, and proves that they hold the newest weights."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from trainer.weights import Bucket, Route
 from trainer.workers import Remote, gather
 
 SendWeights = Callable[[Route], Awaitable[dict[str, int]]]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Replicas:
         finally:
             self._requests[index] -= 1
         self._require_version(self._samplers[index], completion.version, self.version)
+        if completion.token_ids and not self.tokens_generated:
+            log.info("The first tokens are back.")
         self.tokens_generated += len(completion.token_ids)
         self._heartbeat.beat()
         return completion
