@@ -36,9 +36,8 @@ def pytest_runtest_makereport(item, call):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_environment(tmp_path_factory):
+def private_environment():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("BATON_SITE", os.devnull)
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("PYTHONPATH", str(ROOT))
@@ -47,6 +46,12 @@ def private_environment(tmp_path_factory):
         for name in ("PYTHONDONTWRITEBYTECODE", "WANDB_MODE", "WANDB_API_KEY"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def private_registry(tmp_path_factory, monkeypatch):
+    """Tests reuse the names of their runs."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
 
 
 @pytest.fixture(scope="session")
