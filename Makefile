@@ -7,7 +7,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-vers
 # Without cached bytecode, every worker takes many times longer to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-cuda demo test check lint test-deps docs pins
+.PHONY: install install-cuda demo test test-gpu check lint test-deps docs pins
 
 install: .venv/cpu.installed
 
@@ -18,6 +18,10 @@ demo: install
 
 test: .venv/dev.installed
 	$(PYTEST) $(ARGS)
+
+# With the Python that is there, which needs no Ray or vLLM: see docs/hardware.md.
+test-gpu:
+	$(PYTHON) -m pytest -m device tests/hardware tests/trainer/backends/test_samplers.py $(ARGS)
 
 check: lint
 	$(PYTEST) -q -m "not slow" -n 2

@@ -68,6 +68,9 @@ class Cpu:
         ]
         return torch.cat([output[0].transpose(0, 1) for output in outputs])
 
+    def peak_flops(self) -> float | None:
+        return None
+
     def release_memory(self) -> None:
         """The host has no cache to empty."""
 

@@ -2,17 +2,40 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.util
+import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from hardware.platform import Segments, Variables
+from hardware.platform import Segments, Variables, peak_by_name
 
 if TYPE_CHECKING:
     import torch
 
 MASK = "CUDA_VISIBLE_DEVICES"
+PEAK_TERAFLOPS = {
+    **{"A100": 312, "A800": 312, "H100": 989, "H800": 989, "H200": 989, "H100 PCIe": 756, "H100 NVL": 835},
+    **{"H200 NVL": 835, "H20": 148, "L40S": 362, "B200": 2250, "GB200": 2500},
+}
+"""Dense bf16, by a part of the device's name."""
+
+
+@functools.cache
+def _causal_varlen() -> Callable[..., Any]:
+    """flash-attn where it is installed, and else PyTorch's own kernels."""
+    # FlashAttention 4 installs a package of the same name, without this function.
+    if importlib.util.find_spec("flash_attn_2_cuda"):
+        from flash_attn import flash_attn_varlen_func
+
+        return lambda *arguments, scale: flash_attn_varlen_func(*arguments, softmax_scale=scale, causal=True)
+    from torch.nn.attention.varlen import varlen_attn
+
+    # Before torch had this switch, it took fewer key heads without being asked.
+    grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+    return functools.partial(varlen_attn, window_size=(-1, 0), **grouped)
 
 
 class Cuda:
@@ -73,24 +96,15 @@ class Cuda:
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float
     ) -> torch.Tensor:
-        import torch
-        from torch.nn.attention.varlen import varlen_attn
-
         bounds, longest = segments.bounds, max(segments.lengths)
-        output = varlen_attn(
-            query.to(value.dtype),
-            key.to(value.dtype),
-            value,
-            bounds,
-            bounds,
-            longest,
-            longest,
-            scale=scale,
-            window_size=(-1, 0),
-            enable_gqa=True,
-        )
-        assert isinstance(output, torch.Tensor)
+        arguments = (query.to(value.dtype), key.to(value.dtype), value, bounds, bounds, longest, longest)
+        output: torch.Tensor = _causal_varlen()(*arguments, scale=scale)
         return output
+
+    def peak_flops(self) -> float | None:
+        import torch
+
+        return peak_by_name(torch.cuda.get_device_name(), PEAK_TERAFLOPS)
 
     def release_memory(self) -> None:
         import torch

@@ -22,6 +22,12 @@ class Segments:
     """The cumulative lengths from 0, as int32 on the device."""
 
 
+def peak_by_name(device_name: str, teraflops: Mapping[str, float]) -> float | None:
+    """The longest match wins, since H20 is a part of H200."""
+    known = max((name for name in teraflops if name in device_name), key=len, default=None)
+    return None if known is None else teraflops[known] * 1e12
+
+
 class Platform(Protocol):
     name: str
     """The value of `resources.accelerator`, which is also torch's device type."""
@@ -60,6 +66,9 @@ class Platform(Protocol):
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float
     ) -> torch.Tensor:
         """Causal attention within each segment. All tensors are [tokens, heads, head size]."""
+
+    def peak_flops(self) -> float | None:
+        """Of the claimed device in `compute_dtype`, by its maker; None for one that is not known."""
 
     def release_memory(self) -> None:
         """Hands cached device memory back, so that another process can have it."""

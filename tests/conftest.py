@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from hardware import HOST
 from tests.support.cluster import Cluster
+from tests.support.devices import ACCELERATORS, using
 from tests.support.models import save_tiny_model
 from tests.support.task import ROOT, Task
 
@@ -65,6 +67,18 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture
 def task(tmp_path, tiny_model):
     return Task.create(tmp_path / "task", tiny_model)
+
+
+@pytest.fixture(params=[pytest.param(HOST, id=HOST.name), *ACCELERATORS])
+def platform(request):
+    with using(request.param) as own:
+        yield own
+
+
+@pytest.fixture(params=ACCELERATORS)
+def accelerator(request):
+    with using(request.param) as own:
+        yield own
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from trainer.errors import BadInput, OutOfMemory, RunError, Stopped, WorkerDied
+from trainer.memory import out_of_memory_advice
 
 ECHO_SECONDS = 2.0
 """How long a failure waits for news of a death that would explain it."""
@@ -42,7 +43,8 @@ class Host:
             is_memory = isinstance(error, MemoryError) or any(
                 phrase in str(error) for phrase in ("out of memory", "can't allocate memory")
             )
-            summary = f"{self.label}: {type(error).__name__}: {error}"
+            advice = out_of_memory_advice(function.__name__) if is_memory else None
+            summary = f"{self.label}: {f'{advice}. ' if advice else ''}{type(error).__name__}: {error}"
             raise (OutOfMemory if is_memory else RunError)(f"{summary}\n{traceback.format_exc()}") from error
         if isinstance(method, str):
             return result

@@ -2,39 +2,14 @@ import asyncio
 import re
 
 import numpy as np
-import pytest
-import torch
 
 from hardware import PLATFORMS
-from hardware.platform import Segments
+from hardware.cuda import PEAK_TERAFLOPS
+from hardware.platform import peak_by_name
 from tests.support.engines import assert_same_gradient, gradient_of, padded_gradient, random_samples, start_engines
 from tests.support.task import ROOT
 from trainer.algorithms.aggregation import Totals
 from trainer.learner.objective import Objective
-
-
-@pytest.fixture(
-    params=[
-        pytest.param(own, id=name, marks=[pytest.mark.device] * own.is_accelerator) for name, own in PLATFORMS.items()
-    ]
-)
-def platform(request):
-    if not request.param.device_count():
-        pytest.skip(f"needs a {request.param.name} device")
-    return request.param
-
-
-def test_packed_attention_is_causal_within_each_sequence(platform):
-    device, dtype, lengths = platform.claim(0), getattr(torch, platform.compute_dtype), [5, 1, 9]
-    torch.manual_seed(0)
-    query, key, value = (torch.randn(15, heads, 32, device=device, dtype=dtype) for heads in (4, 2, 2))
-    segments = Segments(lengths, torch.tensor([0, 5, 6, 15], dtype=torch.int32, device=device))
-    visible = torch.block_diag(*(torch.ones(n, n).tril() for n in lengths)).bool().to(device)
-    scores = 0.3 * torch.einsum("qhd,khd->hqk", query.float(), key.float().repeat_interleave(2, 1))
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-    want = torch.einsum("hqk,khd->qhd", weights, value.float().repeat_interleave(2, 1))
-    got = platform.attend(query, key, value, segments, 0.3).float()
-    torch.testing.assert_close(got, want, rtol=0, atol=0.05 if platform.is_accelerator else 1e-5)
 
 
 def test_mixed_precision_keeps_fp32_weights_and_nears_the_fp32_gradient(task, tiny_model, monkeypatch):
@@ -56,6 +31,11 @@ def test_a_sampler_gets_its_own_part_of_the_jobs_mask():
     cuda = PLATFORMS["cuda"]
     assert cuda.sampler_variables([2, 3], {"CUDA_VISIBLE_DEVICES": "4,5,GPU-a,7"})["CUDA_VISIBLE_DEVICES"] == "GPU-a,7"
     assert cuda.sampler_variables([1], {})["CUDA_VISIBLE_DEVICES"] == "1"
+
+
+def test_the_longest_name_gives_a_devices_peak():
+    names = ("NVIDIA H200", "NVIDIA H20", "NVIDIA GB200", "NVIDIA H100 PCIe", "Tesla K80")
+    assert [peak_by_name(name, PEAK_TERAFLOPS) for name in names] == [989e12, 148e12, 2500e12, 756e12, None]
 
 
 def test_nothing_outside_hardware_names_a_vendor():

@@ -14,7 +14,8 @@ from trainer.config import load_config
 
 JOBS = sorted((ROOT / "jobs").glob("*.yaml"))
 WITHOUT_TORCH = (
-    "import runpy, sys; sys.modules.update(dict.fromkeys(['torch', 'ray', 'vllm', 'transformers', 'numpy', 'pyarrow']));"
+    "import runpy, sys;"
+    "sys.modules.update(dict.fromkeys(['torch', 'ray', 'vllm', 'transformers', 'numpy', 'pyarrow']));"
     "runpy.run_module('runner', run_name='__main__')"
 )
 

@@ -9,6 +9,7 @@ from trainer.backends.fsdp import FsdpEngine, Seat, _whole
 from trainer.learner.ranks import Ranks
 from trainer.stop import Heartbeat
 from trainer.types import Sample
+from trainer.weights import Assembler
 from trainer.workers import ThreadWorker, create, gather
 
 
@@ -20,7 +21,20 @@ class OpenEngine(FsdpEngine):
 
     def whole_state(self):
         parts = self._state().items()
-        return {f"{part}/{name}": _whole(tensor).cpu().clone() for part, own in parts for name, tensor in own.items()}
+        return {
+            f"{part}/{name}": _whole(self._copy(tensor)).cpu() for part, own in parts for name, tensor in own.items()
+        }
+
+
+class Collector:
+    """A route that keeps the weights."""
+
+    def __init__(self):
+        self.weights, self._assembler = {}, Assembler(torch.device("cpu"))
+
+    def send(self, buckets):
+        for bucket in buckets:
+            self.weights |= self._assembler.add(bucket)
 
 
 async def start_engines(config, workers=None, store_address=None, platform=HOST):

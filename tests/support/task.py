@@ -87,8 +87,15 @@ class Task:
         asyncio.run(build.train(config, run, machines, stop or StopRequest(), Heartbeat(None), accept_changes))
         return run
 
-    def train_command(self, *arguments, name="tiny"):
-        words = ["train", self.config_file, "--run-dir", self.run(name).path, "--accelerator=cpu", *arguments]
+    def train_command(self, *arguments, name="tiny", accelerator="cpu"):
+        words = [
+            "train",
+            self.config_file,
+            "--run-dir",
+            self.run(name).path,
+            f"--accelerator={accelerator}",
+            *arguments,
+        ]
         return [sys.executable, "-m", "trainer", *map(str, words)]
 
 

@@ -11,8 +11,9 @@ def wait_for(condition, what, seconds=180):
     return result
 
 
-def wait_for_step(run, step, seconds=180):
+def wait_for_step(run, step, seconds=180, or_until=lambda: None):
     def is_there():
+        assert or_until() is None, "the trainer ended"
         assert not run.exists() or '"outcome": "failed"' not in run.record_file.read_text(), run.read_record()[
             "attempts"
         ]

@@ -20,6 +20,8 @@ Attend = Callable[[Hashable, Tensor, Tensor, Tensor, float], Tensor]
 """Takes the layer, its query, key and value as [tokens, heads, head size], and the scale."""
 
 
+# A compiled layer is cut here, so that it doesn't depend on how many sequences a row has.
+@torch.compiler.disable
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **kwargs: Any
 ) -> tuple[Tensor, None]:
@@ -55,6 +57,15 @@ def load_causal_lm(model: ModelConfig, dtype: torch.dtype | str) -> Any:
         reason = f"its files lack {', '.join(missing[:3])}, which would be random"
         raise BadInput(refusal(model.path, config.model_type, reason))
     return lm.eval()
+
+
+def use_liger(lm: Any) -> None:
+    """Its norms, rotary embedding and gate. The loss stays ours."""
+    from liger_kernel.transformers import monkey_patch
+
+    if lm.config.model_type not in monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN:
+        raise BadInput(f"trainer.liger: Liger has no kernels for {lm.config.model_type} models; set it to false")
+    monkey_patch._apply_liger_kernel_to_instance(lm, fused_linear_cross_entropy=False)
 
 
 def named_weights(lm: nn.Module) -> dict[str, Tensor]:

@@ -9,17 +9,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from hardware import Platform
-from trainer.backends.causal_lm import load_causal_lm, named_weights
+from trainer.backends.causal_lm import load_causal_lm, named_weights, use_liger
+from trainer.backends.offload import Offload
 from trainer.backends.packed_policy import PackedPolicy
 from trainer.backends.shards import load_shards, save_shards
 from trainer.checkpoint.manifest import OPTIMIZER, WEIGHTS, FileRecords
@@ -59,6 +61,12 @@ class Seat:
             )
         return device
 
+    def mesh(self, shard_devices: int | None) -> DeviceMesh:
+        if shard_devices in (None, self.world_size):
+            return init_device_mesh(self.platform.name, (self.world_size,))
+        shape = (self.world_size // shard_devices, shard_devices)
+        return init_device_mesh(self.platform.name, shape, mesh_dim_names=("copies", "shards"))
+
 
 class FsdpEngine:
     def __init__(self, config: Config, seat: Seat, trainable: bool, heartbeat: Heartbeat) -> None:
@@ -66,6 +74,14 @@ class FsdpEngine:
         self._device = seat.join()
         self._dtype: torch.dtype = getattr(torch, seat.platform.compute_dtype)
         self._policy = self._shard(trainable)
+        if reason := self._policy.packing_fault():
+            raise BadInput(refusal(config.model.path, self._policy.lm.config.model_type, reason))
+        self._reshard()
+        if config.trainer.compile:
+            self._policy.compile_parts()
+        recompute = config.trainer.gradient_checkpointing
+        if trainable and (seat.platform.is_accelerator if recompute is None else recompute):
+            self._policy.recompute_activations()
         self._weights = named_weights(self._policy.lm)
         self._optimizer = self._make_optimizer() if trainable else None
         self._interrupted = threading.Event()
@@ -73,18 +89,20 @@ class FsdpEngine:
         self._save_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="save")
         self._saving: Future[FileRecords] | None = None
-        if reason := self._policy.packing_fault():
-            raise BadInput(refusal(config.model.path, self._policy.lm.config.model_type, reason))
+        moments = [tensor for tensor in self._state().get(OPTIMIZER, {}).values() if tensor.ndim]
+        self._idle_moments = Offload(moments if config.trainer.offload != "none" else ())
+        self._idle_weights = Offload(self._policy.parameters() if config.trainer.offload == "all" else ())
+        self._idle_moments.leave()
+        self._put_weights_away()
 
     def _shard(self, trainable: bool) -> PackedPolicy:
         platform = self._seat.platform
         # In its stored precision the model is only mapped into memory, and a layer at a time is made whole.
         policy = PackedPolicy(load_causal_lm(self._config.model, "auto"), platform, self._device)
         policy.requires_grad_(trainable)
-        recompute = self._config.trainer.gradient_checkpointing
-        if trainable and (platform.is_accelerator if recompute is None else recompute):
-            policy.recompute_activations()
-        mesh = init_device_mesh(platform.name, (self._seat.world_size,))
+        if self._config.trainer.liger:
+            use_liger(policy.lm)
+        mesh = self._seat.mesh(self._config.trainer.shard_devices)
         precision = MixedPrecisionPolicy(param_dtype=self._dtype, reduce_dtype=torch.float32)
         for module in (*policy.layers(), policy):
             for parameter in module.parameters():
@@ -111,6 +129,8 @@ class FsdpEngine:
         log_probs = []
         for samples, outputs in self._passes(micro_batches):
             log_probs += unflatten(outputs.log_probs, samples) if samples else []
+        if self._optimizer is None:
+            self._put_weights_away()
         return PassResult(log_probs, {})
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Loss) -> PassResult:
@@ -129,6 +149,7 @@ class FsdpEngine:
         return PassResult(log_probs, dict(metrics))
 
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> Iterator[tuple[MicroBatch, TokenOutputs]]:
+        self._idle_weights.come_back()
         for samples in micro_batches:
             # The ranks hear of a stop at different moments, and must leave at the same micro-batch.
             stopping = torch.tensor(int(self._interrupted.is_set()))
@@ -146,7 +167,9 @@ class FsdpEngine:
         size = float(_whole(norm))
         if math.isfinite(size):
             self._optimizer.param_groups[0]["lr"] = lr
+            self._idle_moments.come_back()
             self._optimizer.step()
+            self._idle_moments.leave()
         self._optimizer.zero_grad()
         return size
 
@@ -158,6 +181,14 @@ class FsdpEngine:
         """After a pass without a backward, FSDP keeps the outer parameters whole, and would not see them change."""
         assert isinstance(self._policy, FSDPModule)
         self._policy.reshard()
+
+    def _put_weights_away(self) -> None:
+        self._reshard()
+        self._idle_weights.leave()
+
+    def _copy(self, tensor: Tensor, **form: Any) -> Tensor:
+        with self._idle_weights.visit(tensor), self._idle_moments.visit(tensor):
+            return tensor.to(**form, copy=True)
 
     async def interrupt(self) -> None:
         self._interrupted.set()
@@ -177,7 +208,7 @@ class FsdpEngine:
 
         def gathered() -> Iterator[tuple[str, Tensor]]:
             for name, shard in self._weights.items():
-                tensor = _whole(shard.to(self._dtype)) if isinstance(shard, DTensor) else shard
+                tensor = _whole(self._copy(shard, dtype=self._dtype)) if isinstance(shard, DTensor) else shard
                 if self._seat.rank == 0 and tensor.ndim == 2 and name.startswith(witnesses):
                     checksums[name] = checksum(tensor)
                 yield name, tensor
@@ -187,6 +218,7 @@ class FsdpEngine:
         else:
             for _ in gathered():
                 pass
+        self._put_weights_away()
         self._seat.platform.release_memory()
         return checksums
 
@@ -205,7 +237,7 @@ class FsdpEngine:
 
     def begin_save(self, folder: Path) -> None:
         copy = {
-            part: {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+            part: {name: self._copy(tensor, device="cpu") for name, tensor in tensors.items()}
             for part, tensors in self._state().items()
         }
         self._saving = self._writer.submit(save_shards, copy, folder, self._save_group)
@@ -217,7 +249,10 @@ class FsdpEngine:
     def load(self, folder: Path) -> None:
         self._reshard()
         for part, tensors in self._state().items():
+            idle = self._idle_weights if part == WEIGHTS else self._idle_moments
+            idle.come_back()
             load_shards(tensors, folder / part, self._save_group)
+            idle.leave()
 
 
 def _whole(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hardware import Platform
 from trainer.backends.causal_lm import ATTENTION, PackedAttention, hidden_states
-from trainer.learner.log_probs import chunked_log_probs
+from trainer.learner.log_probs import Head
 from trainer.types import Flags, Ints
 
 PROBE_TOKENS = 12
@@ -25,10 +25,18 @@ class PackedPolicy(nn.Module):
         self.lm = lm
         self._platform = platform
         self._device = device
+        self._head = Head()
 
     def layers(self) -> nn.ModuleList:
         stacks = (module for module in self.lm.base_model.modules() if isinstance(module, nn.ModuleList))
         return max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()))
+
+    def compile_parts(self) -> None:
+        """Once for all layers and for any number of tokens."""
+        compiled = functools.partial(torch.compile, dynamic=True)
+        self._head = Head(compiled(self._head.summarize), compiled(self._head.spread))
+        for layer in self.layers():
+            layer.forward = compiled(layer.forward)
 
     def recompute_activations(self) -> None:
         """Gradient checkpointing. The model's own works only in training mode, which would turn dropout on."""
@@ -42,7 +50,7 @@ class PackedPolicy(nn.Module):
         attention = PackedAttention([len(sequence) for sequence in sequences], self._platform, self._device)
         hidden = hidden_states(self.lm, token_ids, attention.positions, attention)
         head = self.lm.get_output_embeddings()
-        return chunked_log_probs(hidden[sampled - 1], head.weight, head.bias, token_ids[sampled], temperature)
+        return self._head(hidden[sampled - 1], head.weight, head.bias, token_ids[sampled], temperature)
 
     def plain_log_probs(self, sequence: Ints) -> Tensor:
         """By the model's own forward pass and attention."""

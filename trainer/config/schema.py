@@ -127,6 +127,15 @@ class TrainerConfig(Section):
     """The size of a micro-batch. It sets memory alone, and never changes the result."""
     gradient_checkpointing: bool | None = None
     """Whether activations are computed again to save memory; by default on an accelerator only."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """What waits in host memory: the optimizer's moments between its steps; with `all`, also the weights while
+    the samplers run."""
+    shard_devices: PositiveInt | None = None
+    """Hybrid sharding: each set of this many ranks holds a whole copy. By default all ranks share one."""
+    compile: bool = False
+    """Whether the learner's layers and log-probs go through `torch.compile`. The nodes need a C compiler."""
+    liger: bool = False
+    """Whether the learner uses Liger's kernels, which need an accelerator and the package `liger-kernel`."""
 
     def total_steps(self, prompts: int) -> int:
         if self.steps is not None:

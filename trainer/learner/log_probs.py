@@ -1,70 +1,90 @@
 """Log-probs and entropy from hidden states, in chunks, so that the logits of all tokens never exist."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-CHUNK_LOGITS = 2**26
-"""256 MiB in fp32: 441 tokens of Qwen3's vocabulary."""
+from trainer.memory import CHUNK_LOGITS
 
 
-def chunked_log_probs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float
-) -> tuple[Tensor, Tensor]:
-    """Each target's log-prob and each position's entropy, in fp32. The backward pass makes each chunk again."""
-    log_probs, entropy = _ChunkedLogProbs.apply(hidden, weight, bias, targets, temperature)
-    return log_probs, entropy
+def _summarize(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row: its top logit; the log of the sum of its exponentials, taken from that top; its entropy."""
+    top = logits.amax(-1).float()
+    shifted = torch.add(-top[:, None] / temperature, logits, alpha=1 / temperature)
+    weights = shifted.exp()
+    total = weights.sum(-1)
+    return top, total.log(), total.log() - weights.mul_(shifted).sum(-1) / total
 
 
-def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float) -> Iterator[tuple[slice, Tensor]]:
+def _spread(logits: Tensor, temperature: float, normalizer: Tensor, offset: Tensor, slope: Tensor | None) -> Tensor:
+    """p (offset + slope log p), in the precision of the logits."""
+    log_probs = torch.add(-normalizer[:, None], logits, alpha=1 / temperature)
+    factor = offset[:, None] if slope is None else torch.addcmul(offset[:, None], slope[:, None], log_probs)
+    return log_probs.exp_().mul_(factor).to(logits.dtype)
+
+
+@dataclass(frozen=True)
+class Head:
+    """All the passes over a chunk of logits are in these two functions, which a compiler can make one pass each."""
+
+    summarize: Callable[..., tuple[Tensor, Tensor, Tensor]] = _summarize
+    spread: Callable[..., Tensor] = _spread
+
+    def __call__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """Each target's log-prob and each position's entropy, in fp32. The backward pass makes each chunk again."""
+        log_probs, entropy = _ChunkedLogProbs.apply(hidden, weight, bias, targets, temperature, self)
+        return log_probs, entropy
+
+
+def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
     size = max(CHUNK_LOGITS // len(weight), 1)
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
-        yield rows, linear(hidden[rows], weight, bias).float().div_(temperature).log_softmax(-1)
+        yield rows, linear(hidden[rows], weight, bias)
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, head: Head
     ) -> tuple[Tensor, Tensor]:
-        log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
-        entropy = torch.empty_like(log_probs)
-        for rows, all_log_probs in _chunks(hidden, weight, bias, temperature):
-            log_probs[rows] = all_log_probs.gather(1, targets[rows, None])[:, 0]
-            entropy[rows] = -all_log_probs.exp().mul_(all_log_probs).sum(-1)
-        ctx.save_for_backward(hidden, weight, bias, targets, entropy)
-        ctx.temperature = temperature
+        chosen, top, log_total, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(4))
+        for rows, logits in _chunks(hidden, weight, bias):
+            chosen[rows] = logits.gather(1, targets[rows, None])[:, 0]
+            top[rows], log_total[rows], entropy[rows] = head.summarize(logits, temperature)
+        log_probs = (chosen - top) / temperature - log_total
+        ctx.save_for_backward(hidden, weight, bias, targets, log_probs, entropy, top / temperature + log_total)
+        ctx.temperature, ctx.head = temperature, head
         ctx.set_materialize_grads(False)
         return log_probs, entropy
 
     @staticmethod
     def backward(ctx: Any, by_log_prob: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, entropy = ctx.saved_tensors
-        if by_log_prob is None:
-            by_log_prob = torch.zeros_like(entropy)
+        hidden, weight, bias, targets, log_probs, entropy, normalizer = ctx.saved_tensors
+        # By a logit, log p(target) changes as [is target] - p, and the entropy H as -p (log p + H).
+        pull = torch.zeros_like(entropy) if by_log_prob is None else by_log_prob / ctx.temperature
+        slope = None if by_entropy is None else -by_entropy / ctx.temperature
+        offset = -pull if slope is None else slope * entropy - pull
+        # Where p is near 1 the two terms nearly cancel, so they must meet before they are rounded.
+        at_target = -pull * log_probs.expm1()
+        if slope is not None:
+            at_target += slope * log_probs.exp() * (log_probs + entropy)
+        at_target = at_target.to(hidden.dtype)
         by_hidden = torch.empty_like(hidden)
         by_weight = torch.zeros_like(weight, dtype=torch.float32)
         by_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
-        for rows, all_log_probs in _chunks(hidden, weight, bias, ctx.temperature):
-            # By a logit, log p(target) changes as [is target] - p, and the entropy H as -p (log p + H).
-            factor = by_log_prob[rows, None]
-            if by_entropy is not None:
-                factor = factor + by_entropy[rows, None] * (all_log_probs + entropy[rows, None])
-            by_logits = all_log_probs.exp_().mul_(-factor)
-            by_logits.scatter_add_(1, targets[rows, None], by_log_prob[rows, None]).div_(ctx.temperature)
+        for rows, logits in _chunks(hidden, weight, bias):
+            own_slope = None if slope is None else slope[rows]
+            by_logits = ctx.head.spread(logits, ctx.temperature, normalizer[rows], offset[rows], own_slope)
+            by_logits.scatter_(1, targets[rows, None], at_target[rows, None])
             if by_bias is not None:
-                by_bias += by_logits.sum(0)
-            by_logits = by_logits.to(weight.dtype)
+                by_bias += by_logits.sum(0, dtype=torch.float32)
             by_hidden[rows] = by_logits @ weight
             by_weight += by_logits.T @ hidden[rows]
-        return (
-            by_hidden,
-            by_weight.to(weight.dtype),
-            None if by_bias is None else by_bias.to(bias.dtype),
-            None,
-            None,
-        )
+        return by_hidden, by_weight.to(weight.dtype), None if by_bias is None else by_bias.to(bias.dtype), *[None] * 3

@@ -11,7 +11,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from hardware import HOST
+from hardware import HOST, Platform
+from tests.support.devices import ACCELERATORS
 from tests.support.models import END_OF_TEXT, END_OF_TURN, save_tiny_model
 from tests.support.task import Task
 from trainer.backends.causal_lm import named_weights
@@ -33,12 +34,18 @@ class Bench:
     loop: asyncio.AbstractEventLoop
     replicas: Replicas
     models: list
+    platform: Platform
+
+    @property
+    def tolerance(self):
+        return 0.1 if self.platform.is_accelerator else 1e-4
 
     def run(self, work):
         return self.loop.run_until_complete(work)
 
     def publish(self, model, version=0, skip=lambda name: False):
-        weights = {name: tensor.detach() for name, tensor in named_weights(model).items()}
+        dtype = getattr(torch, self.platform.compute_dtype)
+        weights = {name: tensor.detach().to(dtype) for name, tensor in named_weights(model).items()}
 
         async def send(route):
             # Small buckets, so that tensors span them.
@@ -78,13 +85,16 @@ def never_ending(model):
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param(("torch", 1), id="torch"),
-        pytest.param(("vllm", 1), id="vllm", marks=[pytest.mark.vllm, pytest.mark.slow]),
-        pytest.param(("vllm", 2), id="vllm-split", marks=[pytest.mark.vllm, pytest.mark.slow]),
+        pytest.param(("torch", 1, HOST), id="torch"),
+        *(pytest.param(("torch", 1, *own.values), id=f"torch-{own.id}", marks=own.marks) for own in ACCELERATORS),
+        pytest.param(("vllm", 1, HOST), id="vllm", marks=[pytest.mark.vllm, pytest.mark.slow]),
+        pytest.param(("vllm", 2, HOST), id="vllm-split", marks=[pytest.mark.vllm, pytest.mark.slow]),
     ],
 )
 def shared_bench(request, tiny_model, tmp_path_factory):
-    engine, split = request.param
+    engine, split, platform = request.param
+    if not platform.device_count():
+        pytest.skip(f"needs a {platform.name} device")
     config = Task.create(tmp_path_factory.mktemp("task"), tiny_model).config(
         f"rollout={{tensor_parallel: {split}, max_response_tokens: 2000, max_concurrent_responses: 16}}",
         "trainer.max_tokens_per_device=2032",
@@ -93,13 +103,13 @@ def shared_bench(request, tiny_model, tmp_path_factory):
     models = [AutoModelForCausalLM.from_pretrained(folder) for folder in (tiny_model, other)]
 
     async def start():
-        arguments = (config, HOST, range(split), load_inputs(config).end_tokens)
+        arguments = (config, platform, range(split), load_inputs(config).end_tokens)
         return await create(ThreadWorker("sampler 0"), "sampler", SAMPLERS[engine], *arguments)
 
     loop = asyncio.new_event_loop()
     with mock.patch.dict(os.environ, VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"):
         sampler = loop.run_until_complete(start())
-    yield Bench(loop, Replicas([sampler], True, Heartbeat(None)), models)
+    yield Bench(loop, Replicas([sampler], True, Heartbeat(None)), models, platform)
     loop.run_until_complete(sampler.call(Sampler.close))
     loop.close()
 
@@ -117,7 +127,7 @@ def test_log_probs_are_the_models_at_the_temperature(bench, temperature):
     requests = [request(seed, 3 + 4 * seed, prompt, temperature) for seed, prompt in enumerate(prompts)]
     for prompt, completion in zip(prompts, bench.generate(*requests), strict=True):
         want = plain_log_probs(bench.models[0], prompt, completion, temperature)
-        np.testing.assert_allclose(completion.log_probs, want, atol=1e-4)
+        np.testing.assert_allclose(completion.log_probs, want, atol=bench.tolerance)
 
 
 def test_both_the_tokenizers_and_the_configs_end_token_stop_a_response_and_belong_to_it(bench):
@@ -165,7 +175,9 @@ def test_new_weights_replace_all_that_the_old_ones_computed_even_after_a_sleep(b
     bench.publish(bench.models[1], version=7)
     (completion,) = bench.generate(request())
     assert completion.version == 7
-    np.testing.assert_allclose(completion.log_probs, plain_log_probs(bench.models[1], PROMPT, completion), atol=1e-4)
+    np.testing.assert_allclose(
+        completion.log_probs, plain_log_probs(bench.models[1], PROMPT, completion), atol=bench.tolerance
+    )
 
 
 def test_a_tensor_that_did_not_arrive_stops_the_run(bench):
@@ -187,13 +199,15 @@ def test_an_interrupt_returns_the_tokens_so_far_and_generation_goes_on_from_them
 
     for seed, part in enumerate(bench.run(interrupted())):
         assert part.finish is None and 0 < len(part.token_ids) < 1900
-        np.testing.assert_allclose(part.log_probs, plain_log_probs(model, [7, 8], part), atol=1e-4)
+        np.testing.assert_allclose(part.log_probs, plain_log_probs(model, [7, 8], part), atol=bench.tolerance)
         (rest,) = bench.generate(request(seed, 4, [7, 8, *part.token_ids]))
         assert rest.finish == "length"
-        np.testing.assert_allclose(rest.log_probs, plain_log_probs(model, [7, 8, *part.token_ids], rest), atol=1e-4)
+        np.testing.assert_allclose(
+            rest.log_probs, plain_log_probs(model, [7, 8, *part.token_ids], rest), atol=bench.tolerance
+        )
 
 
-@pytest.mark.parametrize("shared_bench", [("torch", 1)], indirect=True, ids=["torch"])
+@pytest.mark.parametrize("shared_bench", [("torch", 1, HOST)], indirect=True, ids=["torch"])
 def test_the_torch_sampler_draws_the_same_tokens_wherever_it_was_interrupted(bench):
     bench.publish(never_ending(bench.models[0]))
     (whole,) = bench.generate(request(3, 30, [7, 8]))

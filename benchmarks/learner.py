@@ -1,0 +1,190 @@
+"""The learner alone, on one device, on random models of a real one's shape. It needs no Ray, vLLM or download.
+
+python benchmarks/learner.py [--shapes 0.6b 1.7b] [--batches long tailed] [--variants default compile ...]
+"""
+
+import argparse
+import multiprocessing
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+import transformers
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from hardware import Platform, detect_platform
+from trainer.algorithms.aggregation import Totals
+from trainer.backends.fsdp import FsdpEngine, Seat
+from trainer.config import load_config
+from trainer.learner.objective import Objective
+from trainer.learner.packing import plan_micro_batches
+from trainer.memory import learner_bytes
+from trainer.model_files import ModelFiles
+from trainer.model_shape import ModelShape
+from trainer.stop import Heartbeat
+from trainer.types import Sample
+
+SHAPES = {
+    "tiny": {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 512},
+    "0.6b": {"hidden_size": 1024, "intermediate_size": 3072},
+    "1.7b": {"hidden_size": 2048, "intermediate_size": 6144},
+}
+QWEN3 = {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+NO_RECOMPUTE = "trainer.gradient_checkpointing=false"
+VARIANTS = {
+    "default": [],
+    "compile": ["trainer.compile=true"],
+    "liger": ["trainer.liger=true"],
+    "offload": ["trainer.offload=all"],
+    "no-recompute": [NO_RECOMPUTE],
+    "compile-no-recompute": ["trainer.compile=true", NO_RECOMPUTE],
+}
+PADDED = "transformers"
+MICRO_BATCHES = 4
+PROMPT_SHARE = 1 / 128
+"""Of a micro-batch's tokens, for each sequence."""
+
+
+def save_model(shape: str, folder: str) -> None:
+    settings = {**QWEN3, "vocab_size": 151_936, "tie_word_embeddings": True, **SHAPES[shape]}
+    transformers.logging.disable_progress_bar()
+    with detect_platform().claim(0):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen3Config(**settings), dtype="bfloat16")
+    model.save_pretrained(folder)
+
+
+def make_samples(batch: str, tokens: int, vocabulary: int) -> list[Sample]:
+    """`long` is sequences that each fill a micro-batch; `tailed` is log-normal, cut off at half of one."""
+    dice, prompt, samples = np.random.default_rng(0), max(int(tokens * PROMPT_SHARE), 1), []
+    left = int(MICRO_BATCHES * tokens * (1 if batch == "long" else 0.97))
+    while left > prompt:
+        length = tokens if batch == "long" else min(prompt + 1 + int(dice.lognormal() * tokens / 16), tokens // 2, left)
+        old = np.full(length - prompt, -np.log(vocabulary), np.float32)
+        token_ids = dice.integers(0, vocabulary, length, dtype=np.int32)
+        samples.append(Sample(token_ids, np.arange(length) >= prompt, old, np.full_like(old, dice.normal())))
+        left -= length
+    return samples
+
+
+def seconds_of(work: Callable[[], float], repeats: int) -> float:
+    """`work` returns a number from the device, so it has waited for it. The first call warms up."""
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return median(times[1:])
+
+
+def product_rate(platform: Platform) -> float:
+    size, dtype = 8192 if platform.is_accelerator else 1024, getattr(torch, platform.compute_dtype)
+    left, right = torch.randn(2, size, size, dtype=dtype, device=platform.claim(0))
+    return 20 * 2 * size**3 / seconds_of(lambda: float(sum((left @ right)[0, 0] for _ in range(20))), 5)
+
+
+def padded_step(folder: str, platform: Platform, tokens: int) -> Callable[[list[Sample]], float]:
+    """Stock transformers at its best: rows sorted by length, so that little is padding, and no entropy."""
+    device = platform.claim(0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device).train()
+    if platform.is_accelerator:
+        model.gradient_checkpointing_enable()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+
+    def step(samples: list[Sample]) -> float:
+        for rows in padded_batches(samples, tokens):
+            own = [torch.from_numpy(sample.token_ids).long() for sample in rows]
+            labels = torch.nn.utils.rnn.pad_sequence(own, batch_first=True, padding_value=-100).to(device)
+            # Padding on the right needs no mask, which leaves attention its fastest kernel.
+            with torch.autocast(platform.name, enabled=platform.is_accelerator, dtype=torch.bfloat16):
+                loss = model(labels.clamp(min=0), labels=labels, use_cache=False).loss
+            loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return float(norm)
+
+    return step
+
+
+def padded_batches(samples: list[Sample], tokens: int) -> list[list[Sample]]:
+    waiting, batches = sorted(samples, key=lambda sample: -len(sample.token_ids)), []
+    while waiting:
+        count = tokens // len(waiting[0].token_ids)
+        batches.append(waiting[:count])
+        del waiting[:count]
+    return batches
+
+
+def measure(name: str, folder: str, variant: str, options: argparse.Namespace) -> None:
+    platform, tokens = detect_platform(), options.tokens
+    transformers.logging.disable_progress_bar()
+    shape = ModelShape.read(ModelFiles(folder).config)
+    file = Path(folder, "benchmark.yaml")
+    file.write_text("{model: {path: .}, data: {train: unused.jsonl, max_prompt_tokens: 1}, trainer: {steps: 1}}")
+    sizes = [f"trainer.max_tokens_per_device={tokens}", f"rollout.max_response_tokens={tokens - 1}"]
+    config = load_config(file, [*sizes, *VARIANTS.get(variant, ())])
+    rate = product_rate(platform)
+    if variant == PADDED:
+        step = padded_step(folder, platform, tokens)
+    else:
+        engine = FsdpEngine(config, Seat(platform), True, Heartbeat(None))
+
+        def step(samples: list[Sample]) -> float:
+            (plan,) = plan_micro_batches([len(sample.token_ids) for sample in samples], 1, tokens)
+            totals = Totals(sum(sample.sampled_tokens for sample in samples), len(samples), tokens)
+            engine.forward_backward([[samples[i] for i in part] for part in plan], Objective(config.algorithm, totals))
+            return engine.step(1e-6)
+
+    for batch in options.batches:
+        samples = make_samples(batch, tokens, shape.vocabulary)
+        lengths = [len(sample.token_ids) for sample in samples]
+        platform.take_peak_bytes()
+        seconds = seconds_of(lambda samples=samples: step(samples), options.repeats)
+        flops = shape.training_flops(lengths, sum(sample.sampled_tokens for sample in samples)) / seconds
+        cells = [f"{name:5} {batch:7} {variant:21} {sum(lengths) / seconds:8,.0f} tokens/s"]
+        cells += [f"MFU {flops / peak:.1%}"] if (peak := platform.peak_flops()) else []
+        cells += [
+            f"{flops / rate:.0%} of {rate / 1e12:.3g} TFLOP/s",
+            f"peak {platform.take_peak_bytes() / 2**30:.1f} GiB",
+        ]
+        if variant == PADDED:
+            slots = sum(len(rows) * len(rows[0].token_ids) for rows in padded_batches(samples, tokens))
+            cells.append(f"padding {1 - sum(lengths) / slots:.0%}")
+        elif platform.is_accelerator:
+            cells.append(f"estimated {learner_bytes(config, shape, 1).training / 2**30:.1f}")
+        print(*cells, sep="  ", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["0.6b", "1.7b"])
+    parser.add_argument("--batches", nargs="+", choices=["long", "tailed"], default=["long", "tailed"])
+    parser.add_argument("--variants", nargs="+", choices=[*VARIANTS, PADDED], default=["default", "compile", PADDED])
+    parser.add_argument("--tokens", type=int, default=16384, help="of a micro-batch")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    # A process for each, since kernels and compiled code outlive their model. This one leaves the device alone.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["torch._dynamo", "torch.distributed.fsdp", "transformers.models.qwen3.modeling_qwen3"]
+    )
+    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+        for name in options.shapes:
+            with tempfile.TemporaryDirectory() as folder:
+                pool.submit(save_model, name, folder).result()
+                for variant in options.variants:
+                    try:
+                        pool.submit(measure, name, folder, variant, options).result()
+                    except torch.OutOfMemoryError:
+                        print(f"{name:5} {variant}: out of memory", flush=True)
+
+
+if __name__ == "__main__":
+    main()

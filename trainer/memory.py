@@ -1,0 +1,58 @@
+"""What a device must hold in each phase, estimated from the model's sizes; and what to lower where it can't."""
+
+from dataclasses import dataclass
+
+from trainer.config import Config
+from trainer.model_shape import ModelShape
+
+CHUNK_LOGITS = 2**26
+"""How many logits exist at a time: 256 MiB in fp32, or 441 tokens of Qwen3's vocabulary."""
+
+_PASS = "lower trainer.max_tokens_per_device, set trainer.gradient_checkpointing or trainer.offload, or add devices"
+_STATE = "add devices, or raise trainer.shard_devices"
+_BESIDE = "lower rollout.vllm.gpu_memory_utilization, or set trainer.offload=all"
+_PHASES = {
+    "FsdpEngine": ("loading the learner", _STATE),
+    "forward": ("computing log-probs", _PASS),
+    "forward_backward": ("training", _PASS),
+    "step": ("stepping the optimizer", _STATE),
+    "load": ("loading a checkpoint", _BESIDE),
+    "begin_save": ("saving", "raise resources.memory_per_device; a save copies the learner's state to the host"),
+    "VllmSampler": ("starting vLLM", f"{_BESIDE}, or raise rollout.tensor_parallel"),
+    "generate": ("generating", f"lower rollout.max_concurrent_responses; with vLLM, {_BESIDE}"),
+    **dict.fromkeys(("begin_update", "send_weights", "load_bucket", "finish_update"), ("updating weights", _BESIDE)),
+}
+"""By the method of a worker that failed."""
+
+
+def out_of_memory_advice(method: str) -> str | None:
+    return "while {}; {}".format(*_PHASES[method]) if method in _PHASES else None
+
+
+@dataclass(frozen=True)
+class LearnerBytes:
+    """On each of its devices."""
+
+    training: int
+    resting: int
+    """While the samplers run."""
+
+
+def learner_bytes(config: Config, shape: ModelShape, ranks: int) -> LearnerBytes:
+    """On an accelerator, with full micro-batches. The terms count the tensors of a Qwen3 layer in eager mode."""
+    options = config.trainer
+    shard, tokens = shape.parameters // (options.shard_devices or ranks), options.max_tokens_per_device
+    weights, gradients, moments = 4 * shard, 4 * shard, 8 * shard
+    reference = 2 * shard if config.algorithm.kl.coefficient and options.offload != "all" else 0
+    resting = {"none": weights + moments, "optimizer": weights, "all": 0}[options.offload] + reference
+
+    layer = tokens * (16 * shape.width + 10 * shape.query_width + 10 * shape.key_width + 8 * shape.mlp_width)
+    recomputes = options.gradient_checkpointing is not False
+    kept = shape.layers * (2 * tokens * shape.width if recomputes else layer) + 12 * tokens * shape.width
+    whole = 2 * shape.outer_parameters + 4 * shape.layer_parameters
+    in_head = 6 * shape.head_parameters + 12 * CHUNK_LOGITS
+    in_layer = 2 * shape.head_parameters + layer * (1 + 2 * recomputes) // 2 + 10 * shape.layer_parameters
+    in_reduction = 6 * shape.outer_parameters + 4 * shape.outer_parameters // ranks
+    passing = whole + max(kept + max(in_head, in_layer), in_reduction)
+    beside = passing + moments if options.offload == "none" else max(passing, moments)
+    return LearnerBytes(weights + gradients + reference + beside, resting)
