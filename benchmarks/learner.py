@@ -1,6 +1,6 @@
 """The learner alone, on one device, on random models of a real one's shape. It needs no Ray, vLLM or download.
 
-python benchmarks/learner.py [--shapes 0.6b 1.7b] [--batches long tailed] [--variants default compile ...]
+python benchmarks/learner.py [--shapes 0.6b 1.7b] [--batches long tailed] [--variants default eager ...]
 """
 
 import argparse
@@ -37,14 +37,12 @@ SHAPES = {
     "1.7b": {"hidden_size": 2048, "intermediate_size": 6144},
 }
 QWEN3 = {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
-NO_RECOMPUTE = "trainer.gradient_checkpointing=false"
 VARIANTS = {
     "default": [],
-    "compile": ["trainer.compile=true"],
+    "eager": ["trainer.compile=false"],
     "liger": ["trainer.liger=true"],
     "offload": ["trainer.offload=all"],
-    "no-recompute": [NO_RECOMPUTE],
-    "compile-no-recompute": ["trainer.compile=true", NO_RECOMPUTE],
+    "no-recompute": ["trainer.gradient_checkpointing=false"],
 }
 PADDED = "transformers"
 MICRO_BATCHES = 4
@@ -148,7 +146,7 @@ def measure(name: str, folder: str, variant: str, options: argparse.Namespace) -
         platform.take_peak_bytes()
         seconds = seconds_of(lambda samples=samples: step(samples), options.repeats)
         flops = shape.training_flops(lengths, sum(sample.sampled_tokens for sample in samples)) / seconds
-        cells = [f"{name:5} {batch:7} {variant:21} {sum(lengths) / seconds:8,.0f} tokens/s"]
+        cells = [f"{name:5} {batch:7} {variant:12} {sum(lengths) / seconds:8,.0f} tokens/s"]
         cells += [f"MFU {flops / peak:.1%}"] if (peak := platform.peak_flops()) else []
         cells += [
             f"{flops / rate:.0%} of {rate / 1e12:.3g} TFLOP/s",
@@ -166,7 +164,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["0.6b", "1.7b"])
     parser.add_argument("--batches", nargs="+", choices=["long", "tailed"], default=["long", "tailed"])
-    parser.add_argument("--variants", nargs="+", choices=[*VARIANTS, PADDED], default=["default", "compile", PADDED])
+    parser.add_argument("--variants", nargs="+", choices=[*VARIANTS, PADDED], default=["default", "eager", PADDED])
     parser.add_argument("--tokens", type=int, default=16384, help="of a micro-batch")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()

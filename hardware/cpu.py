@@ -26,6 +26,7 @@ class Cpu:
     default_megabytes_per_device = 4 * 1024
     cache_variables: Sequence[str] = ()
     sleep_level = 0
+    compiles_by_default = False
 
     def ray_start_flags(self, devices: int) -> list[str]:
         return ["--num-gpus=0", f"--resources={json.dumps({self.ray_resource: devices})}"]
@@ -67,6 +68,9 @@ class Cpu:
             for q, k, v in zip(*parts, strict=True)
         ]
         return torch.cat([output[0].transpose(0, 1) for output in outputs])
+
+    def compile_obstacle(self) -> str | None:
+        return None
 
     def peak_flops(self) -> float | None:
         return None

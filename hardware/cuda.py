@@ -6,6 +6,8 @@ import functools
 import importlib.util
 import inspect
 import os
+import shutil
+import sysconfig
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -50,6 +52,7 @@ class Cuda:
     default_megabytes_per_device = 60 * 1024
     cache_variables: Sequence[str] = ("CUDA_CACHE_PATH", "FLASHINFER_WORKSPACE_BASE")
     sleep_level = 2
+    compiles_by_default = True
 
     def ray_start_flags(self, devices: int) -> list[str]:
         return [f"--num-gpus={devices}"]
@@ -100,6 +103,15 @@ class Cuda:
         arguments = (query.to(value.dtype), key.to(value.dtype), value, bounds, bounds, longest, longest)
         output: torch.Tensor = _causal_varlen()(*arguments, scale=scale)
         return output
+
+    def compile_obstacle(self) -> str | None:
+        # Triton builds a small extension of Python to launch its kernels.
+        needs = {
+            "Triton": importlib.util.find_spec("triton"),
+            "C compiler": os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"),
+            "Python.h": Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists(),
+        }
+        return next((f"the node has no {name}" for name, found in needs.items() if not found), None)
 
     def peak_flops(self) -> float | None:
         import torch

@@ -43,6 +43,7 @@ class Platform(Protocol):
     """Variables that place the vendor's compile caches, which must be private to a job and a node."""
     sleep_level: int
     """vLLM's sleep level on shared devices; 0 where sleeping frees nothing."""
+    compiles_by_default: bool
 
     def ray_start_flags(self, devices: int) -> list[str]:
         """Tells `ray start` that the node has this many devices, so that it never counts for itself."""
@@ -66,6 +67,9 @@ class Platform(Protocol):
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float
     ) -> torch.Tensor:
         """Causal attention within each segment. All tensors are [tokens, heads, head size]."""
+
+    def compile_obstacle(self) -> str | None:
+        """What this machine lacks, where the platform would compile by default."""
 
     def peak_flops(self) -> float | None:
         """Of the claimed device in `compute_dtype`, by its maker; None for one that is not known."""

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -77,7 +78,7 @@ class FsdpEngine:
         if reason := self._policy.packing_fault():
             raise BadInput(refusal(config.model.path, self._policy.lm.config.model_type, reason))
         self._reshard()
-        if config.trainer.compile:
+        if self._should_compile():
             self._policy.compile_parts()
         recompute = config.trainer.gradient_checkpointing
         if trainable and (seat.platform.is_accelerator if recompute is None else recompute):
@@ -94,6 +95,14 @@ class FsdpEngine:
         self._idle_weights = Offload(self._policy.parameters() if config.trainer.offload == "all" else ())
         self._idle_moments.leave()
         self._put_weights_away()
+
+    def _should_compile(self) -> bool:
+        options = self._config.trainer
+        if options.compile is not None or options.liger:
+            return bool(options.compile)
+        if (obstacle := self._seat.platform.compile_obstacle()) and self._seat.rank == 0:
+            warnings.warn(f"The learner is not compiled, and so slower: {obstacle}.", stacklevel=1)
+        return self._seat.platform.compiles_by_default and not obstacle
 
     def _shard(self, trainable: bool) -> PackedPolicy:
         platform = self._seat.platform

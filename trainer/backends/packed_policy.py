@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from hardware import Platform
 from trainer.backends.causal_lm import ATTENTION, PackedAttention, hidden_states
+from trainer.backends.recompute import recomputing
 from trainer.learner.log_probs import Head
 from trainer.types import Flags, Ints
 
@@ -34,14 +34,14 @@ class PackedPolicy(nn.Module):
     def compile_parts(self) -> None:
         """Once for all layers and for any number of tokens."""
         compiled = functools.partial(torch.compile, dynamic=True)
-        self._head = Head(compiled(self._head.summarize), compiled(self._head.spread))
+        # Fused, a chunk needs no copies in fp32, so a larger one fits the same memory.
+        self._head = Head(compiled(self._head.summarize), compiled(self._head.spread), 4 * self._head.chunk_logits)
         for layer in self.layers():
             layer.forward = compiled(layer.forward)
 
     def recompute_activations(self) -> None:
-        """Gradient checkpointing. The model's own works only in training mode, which would turn dropout on."""
         for layer in self.layers():
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+            layer.forward = recomputing(layer.forward)
 
     def forward(self, sequences: Sequence[Ints], masks: Sequence[Flags], temperature: float) -> tuple[Tensor, Tensor]:
         """The log-prob and the entropy of each token whose mask is set. A first token's never is."""

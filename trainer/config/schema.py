@@ -132,8 +132,8 @@ class TrainerConfig(Section):
     the samplers run."""
     shard_devices: PositiveInt | None = None
     """Hybrid sharding: each set of this many ranks holds a whole copy. By default all ranks share one."""
-    compile: bool = False
-    """Whether the learner's layers and log-probs go through `torch.compile`. The nodes need a C compiler."""
+    compile: bool | None = None
+    """Whether the learner uses `torch.compile`; by default on GPUs whose node has what that needs, without `liger`."""
     liger: bool = False
     """Whether the learner uses Liger's kernels, which need an accelerator and the package `liger-kernel`."""
 

@@ -33,6 +33,7 @@ class Head:
 
     summarize: Callable[..., tuple[Tensor, Tensor, Tensor]] = _summarize
     spread: Callable[..., Tensor] = _spread
+    chunk_logits: int = CHUNK_LOGITS
 
     def __call__(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float
@@ -41,12 +42,11 @@ class Head:
         log_probs, entropy = _ChunkedLogProbs.apply(hidden, weight, bias, targets, temperature, self)
         return log_probs, entropy
 
-
-def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
-    size = max(CHUNK_LOGITS // len(weight), 1)
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
-        yield rows, linear(hidden[rows], weight, bias)
+    def chunks(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+        size = max(self.chunk_logits // len(weight), 1)
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
+            yield rows, linear(hidden[rows], weight, bias)
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
@@ -55,7 +55,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, head: Head
     ) -> tuple[Tensor, Tensor]:
         chosen, top, log_total, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(4))
-        for rows, logits in _chunks(hidden, weight, bias):
+        for rows, logits in head.chunks(hidden, weight, bias):
             chosen[rows] = logits.gather(1, targets[rows, None])[:, 0]
             top[rows], log_total[rows], entropy[rows] = head.summarize(logits, temperature)
         log_probs = (chosen - top) / temperature - log_total
@@ -79,7 +79,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         by_hidden = torch.empty_like(hidden)
         by_weight = torch.zeros_like(weight, dtype=torch.float32)
         by_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
-        for rows, logits in _chunks(hidden, weight, bias):
+        for rows, logits in ctx.head.chunks(hidden, weight, bias):
             own_slope = None if slope is None else slope[rows]
             by_logits = ctx.head.spread(logits, ctx.temperature, normalizer[rows], offset[rows], own_slope)
             by_logits.scatter_(1, targets[rows, None], at_target[rows, None])

@@ -44,6 +44,7 @@ def gradients_by_budget(config, kl=0.0):
         ("llama", {}),
         ("mistral", {"sliding_window": 40}),
         ("gpt2", {}),
+        ("phi3", {}),
     ],
 )
 @pytest.mark.parametrize("recompute", [False, True])

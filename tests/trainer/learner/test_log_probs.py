@@ -2,13 +2,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainer.learner import log_probs
 from trainer.learner.log_probs import Head
 
-
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(log_probs, "CHUNK_LOGITS", 7 * 50)
+HEAD = Head(chunk_logits=7 * 50)
 
 
 def inputs(tokens, with_bias=False):
@@ -25,7 +21,7 @@ def test_values_and_gradients_equal_those_of_full_logits(with_bias, entropy_weig
     plain = torch.distributions.Categorical(logits=torch.nn.functional.linear(hidden, weight, bias) / 0.7)
     factors, results = torch.randn(23), []
     for chosen, entropy in (
-        Head()(hidden, weight, bias, targets, 0.7),
+        HEAD(hidden, weight, bias, targets, 0.7),
         (plain.log_prob(targets), plain.entropy()),
     ):
         loss = (factors * chosen).sum() + (entropy_weight * entropy.sum() if entropy_weight else 0)
@@ -44,10 +40,10 @@ def test_no_tensor_grows_as_tokens_times_vocabulary():
 
     hidden, weight, _, targets = inputs(80)
     with Largest() as largest:
-        sum(part.sum() for part in Head()(hidden, weight, None, targets, 1.0)).backward()
+        sum(part.sum() for part in HEAD(hidden, weight, None, targets, 1.0)).backward()
     assert largest.size == 7 * 50
 
 
 def test_temperature_is_applied():
-    chosen, _ = Head()(torch.ones(1, 1), torch.tensor([[2.0], [0.0]]), None, torch.tensor([0]), 0.5)
+    chosen, _ = HEAD(torch.ones(1, 1), torch.tensor([[2.0], [0.0]]), None, torch.tensor([0]), 0.5)
     assert chosen.item() == pytest.approx(-0.0181, abs=1e-4)
