@@ -6,7 +6,8 @@ import json
 import os
 import resource
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
 
 from hardware.platform import Segments, Variables
 
@@ -80,3 +81,21 @@ class Cpu:
 
     def take_peak_bytes(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    def make_shared(self, size: int, device: torch.device) -> tuple[torch.Tensor, bytes]:
+        # Memory without a name, which no kill can leave behind.
+        descriptor = os.memfd_create("baton")
+        os.ftruncate(descriptor, size)
+        handle = f"/proc/{os.getpid()}/fd/{descriptor}".encode()
+        return self.open_shared(handle, device), handle
+
+    def open_shared(self, handle: bytes, device: torch.device) -> torch.Tensor:
+        import numpy as np
+        import torch
+
+        return torch.from_numpy(np.memmap(handle.decode(), np.uint8, "r+"))
+
+    def make_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+        from torch.distributed import ProcessGroupGloo
+
+        return ProcessGroupGloo(store, rank, size, timeout)

@@ -9,50 +9,33 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hardware.platform import Segments, Variables, peak_by_name
+from hardware.accelerator import Accelerator, count_within, own_ids
+from hardware.platform import Segments, Variables
 
 if TYPE_CHECKING:
     import torch
 
 MASK = "CUDA_VISIBLE_DEVICES"
-PEAK_TERAFLOPS = {
+TERAFLOPS = {
     **{"A100": 312, "A800": 312, "H100": 989, "H800": 989, "H200": 989, "H100 PCIe": 756, "H100 NVL": 835},
     **{"H200 NVL": 835, "H20": 148, "L40S": 362, "B200": 2250, "GB200": 2500},
 }
-"""Dense bf16, by a part of the device's name."""
 
 
-@functools.cache
-def _causal_varlen() -> Callable[..., Any]:
-    """flash-attn where it is installed, and else PyTorch's own kernels."""
-    # FlashAttention 4 installs a package of the same name, without this function.
-    if importlib.util.find_spec("flash_attn_2_cuda"):
-        from flash_attn import flash_attn_varlen_func
-
-        return lambda *arguments, scale: flash_attn_varlen_func(*arguments, softmax_scale=scale, causal=True)
-    from torch.nn.attention.varlen import varlen_attn
-
-    # Before torch had this switch, it took fewer key heads without being asked.
-    grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-    return functools.partial(varlen_attn, window_size=(-1, 0), **grouped)
-
-
-class Cuda:
+class Cuda(Accelerator):
     name = "cuda"
-    is_accelerator = True
     collective_backend = "cpu:gloo,cuda:nccl"
-    compute_dtype = "bfloat16"
     visibility_variable: str | None = MASK
     ray_resource = "GPU"
     slurm_gres: str | None = "gpu"
-    default_cpus_per_device = 8
-    default_megabytes_per_device = 60 * 1024
     cache_variables: Sequence[str] = ("CUDA_CACHE_PATH", "FLASHINFER_WORKSPACE_BASE")
     sleep_level = 2
     compiles_by_default = True
+    teraflops = TERAFLOPS
 
     def ray_start_flags(self, devices: int) -> list[str]:
         return [f"--num-gpus={devices}"]
@@ -70,31 +53,15 @@ class Cuda:
         return variables
 
     def sampler_variables(self, devices: Sequence[int], environ: Mapping[str, str]) -> Variables:
-        # A mask may hold UUIDs, so its entries stay text.
-        mask = environ.get(MASK)
-        ids = [mask.split(",")[index] if mask else str(index) for index in devices]
         return {
-            MASK: ",".join(ids),
+            MASK: ",".join(own_ids(devices, environ.get(MASK))),
             # Expandable segments break the memory pool that sleeping relies on.
             "PYTORCH_CUDA_ALLOC_CONF": None,
             "PYTORCH_ALLOC_CONF": None,
         }
 
     def count_without_torch(self) -> int:
-        present = len(list(Path("/dev").glob("nvidia[0-9]*")))
-        mask = os.environ.get(MASK)
-        return present if mask is None else min(present, len([id_ for id_ in mask.split(",") if id_]))
-
-    def device_count(self) -> int:
-        import torch
-
-        return torch.cuda.device_count()
-
-    def claim(self, index: int) -> torch.device:
-        import torch
-
-        torch.cuda.set_device(index)
-        return torch.device("cuda", index)
+        return count_within(len(list(Path("/dev").glob("nvidia[0-9]*"))), os.environ.get(MASK))
 
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float
@@ -113,20 +80,24 @@ class Cuda:
         }
         return next((f"the node has no {name}" for name, found in needs.items() if not found), None)
 
-    def peak_flops(self) -> float | None:
-        import torch
+    def make_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+        from torch.distributed import ProcessGroupNCCL
 
-        return peak_by_name(torch.cuda.get_device_name(), PEAK_TERAFLOPS)
+        options = ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        return ProcessGroupNCCL(store, rank, size, options)
 
-    def release_memory(self) -> None:
-        import torch
 
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
+@functools.cache
+def _causal_varlen() -> Callable[..., Any]:
+    """flash-attn where it is installed, and else PyTorch's own kernels."""
+    # By its compiled part, since other packages bring a `flash_attn` without this function.
+    if importlib.util.find_spec("flash_attn_2_cuda"):
+        from flash_attn import flash_attn_varlen_func
 
-    def take_peak_bytes(self) -> int:
-        import torch
+        return lambda *arguments, scale: flash_attn_varlen_func(*arguments, softmax_scale=scale, causal=True)
+    from torch.nn.attention.varlen import varlen_attn
 
-        peak = torch.cuda.max_memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        return peak
+    # Before torch had this switch, it took fewer key heads without being asked.
+    grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+    return functools.partial(varlen_attn, window_size=(-1, 0), **grouped)

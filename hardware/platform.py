@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     import torch
@@ -20,12 +21,6 @@ class Segments:
     lengths: Sequence[int]
     bounds: torch.Tensor
     """The cumulative lengths from 0, as int32 on the device."""
-
-
-def peak_by_name(device_name: str, teraflops: Mapping[str, float]) -> float | None:
-    """The longest match wins, since H20 is a part of H200."""
-    known = max((name for name in teraflops if name in device_name), key=len, default=None)
-    return None if known is None else teraflops[known] * 1e12
 
 
 class Platform(Protocol):
@@ -79,3 +74,11 @@ class Platform(Protocol):
 
     def take_peak_bytes(self) -> int:
         """The most memory in use; on an accelerator, since the last call."""
+
+    def make_shared(self, size: int, device: torch.device) -> tuple[torch.Tensor, bytes]:
+        """A buffer of that many bytes, and a handle by which one other process of this node can open it."""
+
+    def open_shared(self, handle: bytes, device: torch.device) -> torch.Tensor: ...
+
+    def make_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+        """Collectives among processes that each belong to some other default group."""

@@ -32,6 +32,7 @@ FREE_KEYS = (
     "rollout.devices",
     "rollout.tensor_parallel",
     "rollout.max_concurrent_responses",
+    "rollout.weight_transfer",
     "rollout.vllm",
     "trainer.steps",
     "trainer.data_epochs",

@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from dataclasses import dataclass
@@ -71,7 +72,9 @@ class Loop:
         progress.metrics["perf/max_memory_allocated_gb"] = await self.learner.policy.release_memory() / 2**30
         self.journal.write_rollouts(progress.step, batch.groups)
         if progress.step < self.steps:
-            await self._publish()
+            # A stop can wait for the step's line.
+            with contextlib.suppress(Stopped):
+                await self._publish()
 
     async def _close_step(self) -> None:
         progress, scores = self.progress, {}

@@ -48,7 +48,10 @@ def learner_bytes(config: Config, shape: ModelShape, ranks: int) -> LearnerBytes
 
     layer = tokens * (16 * shape.width + 10 * shape.query_width + 10 * shape.key_width + 8 * shape.mlp_width)
     recomputes = options.gradient_checkpointing is not False
-    kept = shape.layers * (2 * tokens * (shape.width + shape.query_width) if recomputes else layer) + 12 * tokens * shape.width
+    kept = (
+        shape.layers * (2 * tokens * (shape.width + shape.query_width) if recomputes else layer)
+        + 12 * tokens * shape.width
+    )
     whole = 2 * shape.outer_parameters + 4 * shape.layer_parameters
     in_head = 6 * shape.head_parameters + 12 * CHUNK_LOGITS
     in_layer = 2 * shape.head_parameters + layer * (1 + 2 * recomputes) // 2 + 10 * shape.layer_parameters

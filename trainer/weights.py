@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 BUCKET_BYTES = 64 * 2**20
+
+Weights = Iterable[tuple[str, Tensor]]
 
 
 class Piece(NamedTuple):
@@ -24,54 +24,70 @@ class Piece(NamedTuple):
     size: int
 
 
+class Cargo(Protocol):
+    """A bucket's bytes, or the way to them."""
+
+    def unload(self, size: int, device: torch.device) -> Tensor:
+        """Called once for each replica. The bytes are valid until the replica reports the bucket as loaded."""
+
+
 @dataclass(frozen=True)
 class Bucket:
     pieces: list[Piece]
-    data: NDArray[np.uint8]
+    cargo: Cargo
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
 
 
 class Route(Protocol):
-    def send(self, buckets: Iterable[Bucket]) -> None:
-        """Returns when every sampler has loaded every bucket, in order."""
+    def send(self, weights: Weights, device: torch.device) -> None:
+        """Runs in a rank of the learner. Returns when its samplers have loaded every bucket, in order."""
 
 
-def fill_buckets(weights: Iterable[tuple[str, Tensor]], bucket_bytes: int = BUCKET_BYTES) -> Iterator[Bucket]:
+def fill(buffer: Tensor, weights: Weights) -> Iterator[tuple[list[Piece], Tensor]]:
+    """Fills the one buffer again and again, and yields its contents and its used part."""
     pieces: list[Piece] = []
-    buffer, used = torch.empty(bucket_bytes, dtype=torch.uint8), 0
+    used = 0
     for name, tensor in weights:
         raw, offset = _bytes_of(tensor.contiguous()), 0
         while offset < len(raw):
-            size = min(len(raw) - offset, bucket_bytes - used)
+            size = min(len(raw) - offset, len(buffer) - used)
             buffer[used : used + size] = raw[offset : offset + size]
             pieces.append(Piece(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), offset, size))
             offset, used = offset + size, used + size
-            if used == bucket_bytes:
-                yield Bucket(pieces, buffer.numpy())
-                pieces, buffer, used = [], torch.empty_like(buffer), 0
+            if used == len(buffer):
+                yield pieces, buffer
+                pieces, used = [], 0
     if pieces:
-        yield Bucket(pieces, buffer[:used].numpy())
+        yield pieces, buffer[:used]
+
+
+def settle(device: torch.device) -> None:
+    """Waits for the device, before another process is told that a buffer is full, or free."""
+    torch.get_device_module(device).synchronize(device)
 
 
 class Assembler:
     """Puts tensors together again, on the device that will hold them."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._partial: dict[str, Tensor] = {}
 
-    def add(self, bucket: Bucket) -> list[tuple[str, Tensor]]:
-        """The tensors that this bucket completes."""
+    def add(self, pieces: Sequence[Piece], data: Tensor) -> list[tuple[str, Tensor]]:
+        """The tensors that these pieces complete. None of them is a view of `data`."""
         complete, start = [], 0
-        # Memory that is shared with other processes is read-only, which torch can't wrap.
-        data = torch.from_numpy(np.require(bucket.data, requirements="W"))
-        for name, shape, dtype, offset, size in bucket.pieces:
+        for name, shape, dtype, offset, size in pieces:
             if offset == 0:
-                self._partial[name] = torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self._device)
+                self._partial[name] = torch.empty(tuple(shape), dtype=getattr(torch, dtype), device=self.device)
             raw = _bytes_of(self._partial[name])
             raw[offset : offset + size] = data[start : start + size]
             start += size
             if offset + size == len(raw):
                 complete.append((name, self._partial.pop(name)))
+        settle(self.device)
         return complete
 
 

@@ -100,7 +100,7 @@ def test_weights_and_moments_are_trained_sent_saved_and_loaded_alike_wherever_th
         for _ in range(2):
             await Ranks(engines, 40).forward_backward(SAMPLES, Objective(config.algorithm, TOTALS))
             await Ranks(engines, 40).step(0.01)
-            await Ranks(engines, 40).send_weights(sent)
+            await Ranks(engines, 40).send_weights({0: sent})
         return Ranks(engines, 40), await on_all(engines, OpenEngine.whole_state), sent.weights
 
     async def run():

@@ -48,7 +48,7 @@ def measure(platform, config, *update_tokens):
             await ranks.forward_backward(sequences(tokens), Objective(config.algorithm, Totals(tokens, 1, 1)))
             await ranks.step(1e-6)
             peaks.append(await ranks.release_memory() - before)
-        await ranks.send_weights(Collector())
+        await ranks.send_weights({0: Collector()})
         return peaks, in_use() - before
 
     return asyncio.run(run())

@@ -4,8 +4,7 @@ import re
 import numpy as np
 
 from hardware import PLATFORMS
-from hardware.cuda import PEAK_TERAFLOPS
-from hardware.platform import peak_by_name
+from hardware.accelerator import peak_by_name
 from tests.support.engines import assert_same_gradient, gradient_of, padded_gradient, random_samples, start_engines
 from tests.support.task import ROOT
 from trainer.algorithms.aggregation import Totals
@@ -35,7 +34,13 @@ def test_a_sampler_gets_its_own_part_of_the_jobs_mask():
 
 def test_the_longest_name_gives_a_devices_peak():
     names = ("NVIDIA H200", "NVIDIA H20", "NVIDIA GB200", "NVIDIA H100 PCIe", "Tesla K80")
-    assert [peak_by_name(name, PEAK_TERAFLOPS) for name in names] == [989e12, 148e12, 2500e12, 756e12, None]
+    assert [peak_by_name(name, PLATFORMS["cuda"].teraflops) for name in names] == [
+        989e12,
+        148e12,
+        2500e12,
+        756e12,
+        None,
+    ]
 
 
 def test_nothing_outside_hardware_names_a_vendor():

@@ -82,12 +82,21 @@ def test_the_user_signal_preempts_and_scancel_is_final_under_each_way_of_trackin
 
 
 def test_time_limits_with_progress_never_use_up_the_attempts(task, start_cluster):
-    cluster, run = start_cluster(), task.run()
-    limits = ("resources.time=2", "slurm.warning_seconds=105", "max_fruitless_attempts=2")
-    succeeded(cluster.runner("submit", task.job_file, *SLOW, "trainer.steps=50", *limits))
-    cluster.wait_until_idle(600)
-    assert len(causes(run)) > 2 and set(causes(run)[:-1]) == {"time limit"}
-    assert weights_of(run) == weights_of(task.train(*SLOW[1:], "trainer.steps=50", name="unbroken"))
+    cluster, run, brake = start_cluster(), task.run(), task.folder / "brake"
+    with (task.folder / "reward.py").open("a") as reward:
+        reward.write(
+            f"\ndef braked(solution_str):\n    return compute_score(solution_str, os.path.exists('{brake}') / 5)\n"
+        )
+    brake.touch()
+    settings = (f"reward.function={task.folder}/reward.py:braked", "reward.workers=1", "trainer.steps=50")
+    limits = ("resources.time=2", "slurm.warning_seconds=60", "max_fruitless_attempts=1")
+    succeeded(cluster.runner("submit", task.job_file, *settings, *limits))
+    wait_for(lambda: causes(run)[:2] == ["time limit"] * 2, "two time limits", 300)
+    brake.unlink()
+    cluster.wait_until_idle()
+    assert set(causes(run)[:-1]) == {"time limit"}
+    assert_nothing_was_redone(run, 1, 2)
+    assert weights_of(run) == weights_of(task.train(*settings, name="unbroken"))
 
 
 def test_a_crash_loop_ends_and_shows_the_first_real_error(task, start_cluster):

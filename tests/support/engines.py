@@ -9,7 +9,6 @@ from trainer.backends.fsdp import FsdpEngine, Seat, _whole
 from trainer.learner.ranks import Ranks
 from trainer.stop import Heartbeat
 from trainer.types import Sample
-from trainer.weights import Assembler
 from trainer.workers import ThreadWorker, create, gather
 
 
@@ -18,6 +17,10 @@ class OpenEngine(FsdpEngine):
         gradients = {name: _whole(weight.grad).float().cpu() for name, weight in self._weights.items()}
         self._optimizer.zero_grad()
         return gradients
+
+    def own_share(self):
+        weight = next(iter(self._weights.values()))
+        return weight.to_local().numel() / weight.numel()
 
     def whole_state(self):
         parts = self._state().items()
@@ -29,12 +32,8 @@ class OpenEngine(FsdpEngine):
 class Collector:
     """A route that keeps the weights."""
 
-    def __init__(self):
-        self.weights, self._assembler = {}, Assembler(torch.device("cpu"))
-
-    def send(self, buckets):
-        for bucket in buckets:
-            self.weights |= self._assembler.add(bucket)
+    def send(self, weights, device):
+        self.weights = {name: tensor.cpu() for name, tensor in weights}
 
 
 async def start_engines(config, workers=None, store_address=None, platform=HOST):

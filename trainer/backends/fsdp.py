@@ -33,7 +33,7 @@ from trainer.learner.objective import unflatten
 from trainer.model_checks import refusal
 from trainer.stop import Heartbeat
 from trainer.types import Sample
-from trainer.weights import Route, checksum, fill_buckets
+from trainer.weights import Route, checksum
 
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
 """Longer than the supervisor's patience, which leaves stack dumps where this leaves none."""
@@ -208,7 +208,7 @@ class FsdpEngine:
         return self._seat.platform.take_peak_bytes()
 
     @torch.no_grad()
-    def send_weights(self, route: Route) -> dict[str, int]:
+    def send_weights(self, route: Route | None) -> dict[str, int]:
         # Matrices, because at a small learning rate a norm's weights never move in bf16.
         layers = self._policy.layers()
         names = {id(module): name for name, module in self._policy.lm.named_modules()}
@@ -222,8 +222,8 @@ class FsdpEngine:
                     checksums[name] = checksum(tensor)
                 yield name, tensor
 
-        if self._seat.rank == 0:
-            route.send(fill_buckets(gathered()))
+        if route:
+            route.send(gathered(), self._device)
         else:
             for _ in gathered():
                 pass

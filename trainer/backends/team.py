@@ -19,6 +19,7 @@ from trainer.learner.engine import TrainEngine
 from trainer.learner.ranks import Ranks
 from trainer.placement import Placement, Slot, place
 from trainer.rollout.replicas import Replicas
+from trainer.rollout.routes import plan_routes
 from trainer.rollout.sampler import Sampler
 from trainer.stop import Heartbeat, StopRequest
 from trainer.workers import Remote, ThreadWorker, Worker, create, gather
@@ -131,4 +132,7 @@ class Hiring:
             await start_samplers()
         else:
             await gather([start_learner(), start_samplers()])
-        return Team(models["policy"], models.get("reference"), Replicas(samplers, placement.is_shared, self.heartbeat))
+        routes = plan_routes(samplers, placement, store_address, config.rollout.weight_transfer == "host")
+        return Team(
+            models["policy"], models.get("reference"), Replicas(samplers, routes, placement.is_shared, self.heartbeat)
+        )

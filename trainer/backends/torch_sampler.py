@@ -73,7 +73,8 @@ class TorchSampler:
 
     @torch.no_grad()
     def _load(self, bucket: Bucket) -> None:
-        for name, tensor in self._assembler.add(bucket):
+        data = bucket.cargo.unload(bucket.size, self._assembler.device)
+        for name, tensor in self._assembler.add(bucket.pieces, data):
             self._weights[name].copy_(tensor)
 
     async def _serve(self) -> None:

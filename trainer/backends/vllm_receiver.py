@@ -1,12 +1,12 @@
 """Runs inside each of vLLM's workers, as its worker extension: the one way in for new weights."""
 
-from pathlib import Path
+import pickle
 from typing import Any
 
-import numpy as np
 import torch
+from vllm.distributed.parallel_state import get_tp_group
 
-from trainer.weights import Assembler, Bucket, Piece, checksum
+from trainer.weights import Assembler, Bucket, checksum
 
 
 class WeightReceiver:
@@ -18,9 +18,15 @@ class WeightReceiver:
         self._baton_missing = set(self._baton_parameters())
 
     @torch.no_grad()
-    def baton_load_bucket(self, file: str, pieces: list[list[Any]]) -> None:
-        bucket = Bucket([Piece(*piece) for piece in pieces], np.memmap(Path(file), np.uint8, "c"))
-        if tensors := self._baton_assembler.add(bucket):
+    def baton_load_bucket(self, pickled: bytes) -> None:
+        """A replica's first worker takes the bucket, and passes it on to the others."""
+        bucket: Bucket = pickle.loads(pickled)
+        workers = get_tp_group()
+        if workers.is_first_rank:
+            data = bucket.cargo.unload(bucket.size, self.device).to(self.device)
+        else:
+            data = torch.empty(bucket.size, dtype=torch.uint8, device=self.device)
+        if tensors := self._baton_assembler.add(bucket.pieces, workers.broadcast(data)):
             self._baton_missing -= set(self.model_runner.get_model().load_weights(tensors))
 
     def baton_finish_update(self, witnesses: list[str]) -> dict[str, Any]:

@@ -4,21 +4,23 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import pickle
 import re
 from collections.abc import Iterator, Sequence
 from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
-from hardware import Platform
+from hardware import HOST, Platform
 from trainer.config import Config
 from trainer.config.layers import suggest
 from trainer.errors import BadInput, RunError
 from trainer.processes import block_stop_signals
+from trainer.rollout.routes import InHostMemory, shared_buffer
 from trainer.rollout.sampler import NO_VERSION, Completion, Receipt, Request
 from trainer.seeds import derive_seed
 from trainer.variables import set_variables
-from trainer.weights import Bucket
+from trainer.weights import BUCKET_BYTES, Bucket
 
 SHARED_MEMORY_UTILIZATION = 0.6
 """The learner's weights and optimizer stay on a shared device while vLLM is awake."""
@@ -95,8 +97,6 @@ class VllmSampler:
         self._version = NO_VERSION
         self._request_ids = map(str, itertools.count())
         self._running: set[str] = set()
-        # Buckets reach vLLM's workers through memory without a name, which no kill can leave behind.
-        self._bucket = os.fdopen(os.memfd_create("baton-bucket"), "wb")
 
     async def generate(self, request: Request) -> Completion:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -144,11 +144,12 @@ class VllmSampler:
         await self._engine.collective_rpc("baton_begin_update")
 
     async def load_bucket(self, bucket: Bucket) -> None:
-        self._bucket.seek(0)
-        self._bucket.write(bucket.data.data)
-        self._bucket.flush()
-        file = f"/proc/{os.getpid()}/fd/{self._bucket.fileno()}"
-        await self._engine.collective_rpc("baton_load_bucket", args=(file, [list(piece) for piece in bucket.pieces]))
+        if isinstance(bucket.cargo, InHostMemory):
+            # In the call itself, the bytes would be copied for every worker.
+            buffer, cargo = shared_buffer(HOST.claim(0), BUCKET_BYTES)
+            buffer.numpy()[: bucket.size] = bucket.cargo.data
+            bucket = Bucket(bucket.pieces, cargo)
+        await self._engine.collective_rpc("baton_load_bucket", args=(pickle.dumps(bucket),))
 
     async def finish_update(self, version: int, witnesses: Sequence[str]) -> Receipt:
         if self._is_asleep:
@@ -165,6 +166,5 @@ class VllmSampler:
         )
 
     async def close(self) -> None:
-        self._bucket.close()
         # Its processes are deaf to TERM, so there is nothing to wait for before they are killed.
         self._engine.shutdown(timeout=0)

@@ -97,6 +97,8 @@ class RolloutConfig(Section):
     """Applied by sampler and learner alike. Training has no top-p or top-k, which would bias its ratios."""
     max_concurrent_responses: PositiveInt | None = None
     """How many responses a replica decodes together; by default 64 with torch, and vLLM's own choice."""
+    weight_transfer: Literal["direct", "host"] = "direct"
+    """`direct` is IPC on shared devices, and else a broadcast. `host` is slower, and asks nothing of drivers."""
     vllm: Options = Field(default_factory=dict)
     """Passed on to vLLM's engine. Keys that Baton must own are refused."""
 

@@ -55,8 +55,8 @@ class TrainEngine(Protocol):
     def release_memory(self) -> int:
         """Makes room for a sampler on the same device. Returns the peak bytes in use."""
 
-    def send_weights(self, route: Route) -> dict[str, int]:
-        """Streams all weights under their Hugging Face names. Rank 0 returns the checksums of some."""
+    def send_weights(self, route: Route | None) -> dict[str, int]:
+        """Gathers all weights, under their Hugging Face names, for its route. Rank 0 returns the checksums of some."""
 
     def sees(self, path: Path) -> bool:
         """Whether the path exists on this rank's node."""

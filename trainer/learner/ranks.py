@@ -1,7 +1,7 @@
 """One model over all of the learner's ranks, as the controller uses it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trainer.checkpoint.manifest import FileRecords
@@ -33,8 +33,9 @@ class Ranks:
     async def release_memory(self) -> int:
         return max(await gather(engine.call(TrainEngine.release_memory) for engine in self._engines))
 
-    async def send_weights(self, route: Route) -> dict[str, int]:
-        return (await gather(engine.call(TrainEngine.send_weights, route) for engine in self._engines))[0]
+    async def send_weights(self, routes: Mapping[int, Route]) -> dict[str, int]:
+        calls = (engine.call(TrainEngine.send_weights, routes.get(rank)) for rank, engine in enumerate(self._engines))
+        return (await gather(calls))[0]
 
     async def require_shared(self, folder: Path) -> None:
         """Shards that go to each node's own disk would be missed only at the resume."""

@@ -2,44 +2,31 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from trainer.errors import RunError
 from trainer.rollout.sampler import NO_VERSION, Completion, Receipt, Request, Sampler
 from trainer.stop import Heartbeat
-from trainer.weights import Bucket, Route
+from trainer.weights import Route
 from trainer.workers import Remote, gather
 
-SendWeights = Callable[[Route], Awaitable[dict[str, int]]]
+SendWeights = Callable[[Mapping[int, Route]], Awaitable[dict[str, int]]]
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class HostMemoryRoute:
-    """Runs in the learner's first rank, so that no weight passes through the controller."""
-
-    samplers: Sequence[Remote[Sampler]]
-
-    def send(self, buckets: Iterable[Bucket]) -> None:
-        # One bucket is filled while the one before it loads.
-        loading: list[Future[None]] = []
-        for bucket in buckets:
-            shared = self.samplers[0].worker.share(bucket)
-            for future in loading:
-                future.result()
-            loading = [sampler.submit(Sampler.load_bucket, shared) for sampler in self.samplers]
-        for future in loading:
-            future.result()
-
-
 class Replicas:
-    def __init__(self, samplers: Sequence[Remote[Sampler]], share_devices: bool, heartbeat: Heartbeat) -> None:
+    def __init__(
+        self,
+        samplers: Sequence[Remote[Sampler]],
+        routes: Mapping[int, Route],
+        share_devices: bool,
+        heartbeat: Heartbeat,
+    ) -> None:
         self.version = NO_VERSION
         self.tokens_generated = 0
         self._samplers = samplers
+        self._routes = routes
         self._share_devices = share_devices
         self._heartbeat = heartbeat
         self._requests = [0] * len(samplers)
@@ -73,7 +60,7 @@ class Replicas:
 
     async def publish(self, version: int, send_weights: SendWeights) -> None:
         await gather(sampler.call(Sampler.begin_update) for sampler in self._samplers)
-        checksums = await send_weights(HostMemoryRoute(self._samplers))
+        checksums = await send_weights(self._routes)
         names = list(checksums)
         receipts = await gather(sampler.call(Sampler.finish_update, version, names) for sampler in self._samplers)
         for sampler, receipt in zip(self._samplers, receipts, strict=True):

@@ -71,6 +71,23 @@ def test_the_gradient_is_the_padded_one_for_any_rank_count_budget_and_aggregatio
     asyncio.run(run())
 
 
+@pytest.mark.parametrize("settings", ["shard_devices: 1", "offload: all"])
+def test_so_it_is_with_a_copy_on_each_rank_or_offloaded_and_the_state_loads_on_one(task, tiny_model, start, settings):
+    config, folder = task.config(f"trainer={{{settings}}}"), task.folder / "saved"
+
+    async def run():
+        engines = await start(2, config)
+        gradient, _ = await gradient_of(engines, SAMPLES, Objective(config.algorithm, TOTALS), 25)
+        assert_same_gradient(gradient, padded_gradient(tiny_model, SAMPLES)[0])
+        assert (await on_all(engines, OpenEngine.own_share) == 1) == ("shard_devices" in settings)
+        saved, _ = await train_and_save(engines, config, folder)
+        engines = await start_engines(task.config())
+        await Ranks(engines, 1000).load(folder)
+        torch.testing.assert_close(await on_all(engines, OpenEngine.whole_state), saved, rtol=0, atol=0)
+
+    asyncio.run(run())
+
+
 def test_a_rank_without_a_sequence_adds_nothing(task, tiny_model, start):
     async def run():
         objective = Objective(task.config().algorithm, Totals(SAMPLES[1].sampled_tokens, 1, 32))

@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from hardware import HOST, Platform
@@ -20,9 +21,10 @@ from trainer.backends.team import SAMPLERS
 from trainer.errors import RunError
 from trainer.inputs import load_inputs
 from trainer.rollout.replicas import Replicas
+from trainer.rollout.routes import BroadcastRoute, HostRoute, SharedRoute
 from trainer.rollout.sampler import Request, Sampler, Sampling
 from trainer.stop import Heartbeat
-from trainer.weights import checksum, fill_buckets
+from trainer.weights import checksum
 from trainer.workers import ThreadWorker, create
 
 PROMPT = np.arange(3, 43, dtype=np.int32).repeat(8)
@@ -35,6 +37,7 @@ class Bench:
     replicas: Replicas
     models: list
     platform: Platform
+    routes: dict
 
     @property
     def tolerance(self):
@@ -43,14 +46,12 @@ class Bench:
     def run(self, work):
         return self.loop.run_until_complete(work)
 
-    def publish(self, model, version=0, skip=lambda name: False):
-        dtype = getattr(torch, self.platform.compute_dtype)
-        weights = {name: tensor.detach().to(dtype) for name, tensor in named_weights(model).items()}
+    def publish(self, model, version=0, skip=lambda name: False, route="ipc"):
+        device, dtype = self.platform.claim(0), getattr(torch, self.platform.compute_dtype)
+        weights = {name: tensor.detach().to(device, dtype) for name, tensor in named_weights(model).items()}
 
-        async def send(route):
-            # Small buckets, so that tensors span them.
-            buckets = fill_buckets(((name, tensor) for name, tensor in weights.items() if not skip(name)), 20_000)
-            await asyncio.to_thread(route.send, buckets)
+        async def send(_):
+            await asyncio.to_thread(self.routes[route].send, [w for w in weights.items() if not skip(w[0])], device)
             return {name: checksum(tensor) for name, tensor in weights.items() if tensor.ndim == 2 and ".0." in name}
 
         self.run(self.replicas.publish(version, send))
@@ -74,11 +75,12 @@ def plain_log_probs(model, prompt, completion, temperature=1.0):
 
 
 def never_ending(model):
-    """A copy whose end tokens score 0 while, along their first hidden feature, others score far more."""
+    """A copy whose end tokens score far below the rest. Those stay small, where bf16 is fine enough."""
     model = AutoModelForCausalLM.from_pretrained(model.name_or_path)
     with torch.no_grad():
         model.model.embed_tokens.weight[:, 0] = 5.0
-        model.model.embed_tokens.weight[[END_OF_TEXT, END_OF_TURN]] = 0.0
+        model.model.embed_tokens.weight[[END_OF_TEXT, END_OF_TURN], 0] = -50.0
+        model.model.norm.weight[0] = 0.05
     return model
 
 
@@ -107,9 +109,16 @@ def shared_bench(request, tiny_model, tmp_path_factory):
         return await create(ThreadWorker("sampler 0"), "sampler", SAMPLERS[engine], *arguments)
 
     loop = asyncio.new_event_loop()
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     with mock.patch.dict(os.environ, VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"):
         sampler = loop.run_until_complete(start())
-    yield Bench(loop, Replicas([sampler], True, Heartbeat(None)), models, platform)
+    # Small buckets, so that tensors span them.
+    routes = {
+        "host": HostRoute([sampler], 20_000),
+        "ipc": SharedRoute(sampler, 20_000),
+        "broadcast": BroadcastRoute([sampler], (store.host, store.port), 20_000),
+    }
+    yield Bench(loop, Replicas([sampler], {}, True, Heartbeat(None)), models, platform, routes)
     loop.run_until_complete(sampler.call(Sampler.close))
     loop.close()
 
@@ -169,10 +178,13 @@ def test_greedy_top_k_and_top_p_keep_to_the_likeliest_tokens(bench):
     assert drawn(top_p=(probs[:2].sum() + probs[2] / 2).item()) == set(order[:3].tolist())
 
 
-def test_new_weights_replace_all_that_the_old_ones_computed_even_after_a_sleep(bench):
+@pytest.mark.parametrize("route", ["host", "ipc", "broadcast"])
+def test_new_weights_replace_all_that_the_old_ones_computed_even_after_a_sleep(bench, route):
+    if route == "broadcast" and bench.platform.is_accelerator:
+        pytest.skip("a broadcast's ends need a device each")
     bench.generate(request())
     bench.run(bench.replicas.make_room())
-    bench.publish(bench.models[1], version=7)
+    bench.publish(bench.models[1], version=7, route=route)
     (completion,) = bench.generate(request())
     assert completion.version == 7
     np.testing.assert_allclose(

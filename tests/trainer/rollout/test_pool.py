@@ -77,7 +77,7 @@ def sample_batches(recipe, folder=None, pace_seed=0, stops=(), steps=3):
 
             sampler = ScriptedSampler(random.Random(pace_seed), on_token)
             remote = await create(ThreadWorker("sampler"), "sampler", lambda sampler=sampler: sampler)
-            replicas = Replicas([remote], False, Heartbeat(None))
+            replicas = Replicas([remote], {}, False, Heartbeat(None))
             pool = RolloutPool(recipe, progress.pool, replicas, stop)
             try:
                 while len(batches) < steps:

@@ -80,7 +80,7 @@ def test_requests_go_to_the_replica_with_the_fewest():
 
     async def run():
         samplers = [await create(ThreadWorker("sampler"), "sampler", Counting, delay) for delay in (0.3, 0)]
-        replicas, request = Replicas(samplers, False, Heartbeat(None)), Request(np.zeros(1), 1, Sampling(1, 1.0), 0)
+        replicas, request = Replicas(samplers, {}, False, Heartbeat(None)), Request(np.zeros(1), 1, Sampling(1, 1.0), 0)
         replicas.version = 0
         together = [asyncio.ensure_future(replicas.generate(request)) for _ in range(4)]
         await asyncio.wait(together[1::2])

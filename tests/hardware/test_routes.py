@@ -1,0 +1,56 @@
+"""The routes of weights, into another process."""
+
+import multiprocessing
+from concurrent.futures import Future, ProcessPoolExecutor
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from trainer.rollout.routes import BroadcastRoute, SharedRoute
+from trainer.weights import Assembler, checksum
+
+received = SimpleNamespace(assembler=None, checksums={})
+
+
+def receive(platform, bucket):
+    device = platform.claim(0)
+    received.assembler = received.assembler or Assembler(device)
+    for name, tensor in received.assembler.add(bucket.pieces, bucket.cargo.unload(bucket.size, device)):
+        received.checksums[name] = checksum(tensor)
+    return received.checksums
+
+
+def test_another_process_reads_each_filling_of_the_shared_buffer(platform):
+    device, replies = platform.claim(0), []
+    # The new process must find `receive`, whatever name pytest gave this module.
+    from tests.hardware import test_routes
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+
+        def submit(method, bucket):
+            replies.append(process.submit(test_routes.receive, platform, bucket))
+            return replies[-1]
+
+        for _ in range(2):
+            weights = {f"w{rows}": torch.randn(rows, 1001).to(device, torch.bfloat16) for rows in (3, 9000, 1, 700)}
+            SharedRoute(SimpleNamespace(submit=submit), 2**20).send(weights.items(), device)
+            assert replies[-1].result() == {name: checksum(tensor) for name, tensor in weights.items()}
+
+
+def test_a_group_of_its_own_broadcasts(platform):
+    """With one member, since the members of a device's group need a device each."""
+    data = torch.arange(5, dtype=torch.uint8, device=platform.claim(0))
+    platform.make_group(dist.HashStore(), 0, 1, timedelta(minutes=1)).broadcast([data]).wait()
+    assert data.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_broadcast_raises_the_failure_of_a_replica_that_never_joined(monkeypatch):
+    monkeypatch.setattr("trainer.rollout.routes.BROADCAST_TIMEOUT", timedelta(seconds=3))
+    store, failed = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False), Future()
+    failed.set_exception(ValueError("the real cause"))
+    route = BroadcastRoute([SimpleNamespace(submit=lambda *_: failed)], (store.host, store.port), 64)
+    with pytest.raises(ValueError, match="the real cause"):
+        route.send([("w", torch.ones(3))], torch.device("cpu"))
