@@ -4,6 +4,7 @@ python benchmarks/learner.py [--shapes 0.6b 1.7b] [--batches long tailed] [--var
 """
 
 import argparse
+import asyncio
 import multiprocessing
 import sys
 import tempfile
@@ -21,7 +22,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from hardware import Platform, detect_platform
 from trainer.algorithms.aggregation import Totals
-from trainer.backends.fsdp import FsdpEngine, Seat
+from trainer.backends.fsdp import FsdpEngine
+from trainer.backends.seat import Seat
 from trainer.config import load_config
 from trainer.learner.objective import Objective
 from trainer.learner.packing import plan_micro_batches
@@ -158,6 +160,18 @@ def measure(name: str, folder: str, variant: str, options: argparse.Namespace) -
         elif platform.is_accelerator:
             cells.append(f"estimated {learner_bytes(config, shape, 1).training / 2**30:.1f}")
         print(*cells, sep="  ", flush=True)
+    if options.save and variant == "default":
+        time_save(engine, name, 12 * shape.parameters)
+
+
+def time_save(engine: FsdpEngine, name: str, size: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        engine.begin_save(Path(folder))
+        copied = time.perf_counter()
+        asyncio.run(engine.finish_save())
+        seconds = f"{copied - start:.1f} s to copy and {time.perf_counter() - copied:.1f} s to write"
+    print(f"{name:5} saving {size / 1e9:.1f} GB: {seconds}", flush=True)
 
 
 def main() -> None:
@@ -167,6 +181,7 @@ def main() -> None:
     parser.add_argument("--variants", nargs="+", choices=[*VARIANTS, PADDED], default=["default", "eager", PADDED])
     parser.add_argument("--tokens", type=int, default=16384, help="of a micro-batch")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--save", action="store_true", help="also time a checkpoint")
     options = parser.parse_args()
     # A process for each, since kernels and compiled code outlive their model. This one leaves the device alone.
     context = multiprocessing.get_context("forkserver")

@@ -1,5 +1,6 @@
 """The platforms by name. This package is the only code that names a vendor, and it loads torch late."""
 
+from hardware.ascend import Ascend
 from hardware.cpu import Cpu
 from hardware.cuda import Cuda
 from hardware.platform import Platform
@@ -7,7 +8,7 @@ from hardware.platform import Platform
 __all__ = ["DEFAULT_ACCELERATOR", "HOST", "PLATFORMS", "Platform", "detect_platform"]
 
 HOST: Platform = Cpu()
-PLATFORMS: dict[str, Platform] = {platform.name: platform for platform in (Cuda(), HOST)}
+PLATFORMS: dict[str, Platform] = {platform.name: platform for platform in (Cuda(), Ascend(), HOST)}
 DEFAULT_ACCELERATOR = Cuda.name
 
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import resource
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hardware.platform import Segments, Variables
+from hardware.platform import Segments, Variables, torch_profiler
 
 if TYPE_CHECKING:
     import torch
+
+KV_CACHE_BYTES = 2**30
+"""Left alone, every replica of vLLM would take most of the host's memory for it."""
 
 
 class Cpu:
@@ -20,14 +25,22 @@ class Cpu:
     is_accelerator = False
     collective_backend = "gloo"
     compute_dtype = "float32"
+    finest_dtype = "float64"
     visibility_variable: str | None = None
     ray_resource = "cpu_worker"
     slurm_gres: str | None = None
+    slurm_sets_mask = False
     default_cpus_per_device = 2
     default_megabytes_per_device = 4 * 1024
     cache_variables: Sequence[str] = ()
     sleep_level = 0
+    vllm_options: Mapping[str, Any] = {"enforce_eager": True, "kv_cache_memory_bytes": KV_CACHE_BYTES}
     compiles_by_default = False
+    fuses_optimizer = True
+    apptainer_flags: Sequence[str] = ()
+    enroot_variables: Mapping[str, str] = {}
+    driver_paths: Sequence[str] = ()
+    setup_scripts: Sequence[str] = ()
 
     def ray_start_flags(self, devices: int) -> list[str]:
         return ["--num-gpus=0", f"--resources={json.dumps({self.ray_resource: devices})}"]
@@ -99,3 +112,9 @@ class Cpu:
         from torch.distributed import ProcessGroupGloo
 
         return ProcessGroupGloo(store, rank, size, timeout)
+
+    def profiler(self, folder: Path, name: str) -> Any:
+        return torch_profiler(folder, name, "CPU")
+
+    def mark(self, name: str) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()

@@ -9,12 +9,13 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hardware.accelerator import Accelerator, count_within, own_ids
-from hardware.platform import Segments, Variables
+from hardware.platform import Segments, Variables, torch_profiler
 
 if TYPE_CHECKING:
     import torch
@@ -29,13 +30,24 @@ TERAFLOPS = {
 class Cuda(Accelerator):
     name = "cuda"
     collective_backend = "cpu:gloo,cuda:nccl"
+    finest_dtype = "float64"
     visibility_variable: str | None = MASK
     ray_resource = "GPU"
     slurm_gres: str | None = "gpu"
+    slurm_sets_mask = True
     cache_variables: Sequence[str] = ("CUDA_CACHE_PATH", "FLASHINFER_WORKSPACE_BASE")
     sleep_level = 2
+    vllm_options: Mapping[str, Any] = {}
     compiles_by_default = True
+    fuses_optimizer = True
     teraflops = TERAFLOPS
+    apptainer_flags: Sequence[str] = ("--nv",)
+    enroot_variables: Mapping[str, str] = {
+        "NVIDIA_VISIBLE_DEVICES": "all",
+        "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
+    }
+    driver_paths: Sequence[str] = ()
+    setup_scripts: Sequence[str] = ()
 
     def ray_start_flags(self, devices: int) -> list[str]:
         return [f"--num-gpus={devices}"]
@@ -86,6 +98,13 @@ class Cuda(Accelerator):
         options = ProcessGroupNCCL.Options()
         options._timeout = timeout
         return ProcessGroupNCCL(store, rank, size, options)
+
+    def profiler(self, folder: Path, name: str) -> Any:
+        return torch_profiler(folder, name, "CPU", "CUDA")
+
+    def mark(self, name: str) -> AbstractContextManager[Any]:
+        mark: AbstractContextManager[Any] = self.module.nvtx.range(name)
+        return mark
 
 
 @functools.cache

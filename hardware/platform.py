@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
@@ -23,22 +25,43 @@ class Segments:
     """The cumulative lengths from 0, as int32 on the device."""
 
 
+def torch_profiler(folder: Path, name: str, *activities: str) -> Any:
+    from torch import profiler
+
+    return profiler.profile(
+        activities=[getattr(profiler.ProfilerActivity, activity) for activity in activities],
+        on_trace_ready=profiler.tensorboard_trace_handler(str(folder), name, use_gzip=True),
+    )
+
+
 class Platform(Protocol):
     name: str
     """The value of `resources.accelerator`, which is also torch's device type."""
     is_accelerator: bool
     collective_backend: str
     compute_dtype: str
+    finest_dtype: str
     visibility_variable: str | None
     ray_resource: str
     slurm_gres: str | None
+    slurm_sets_mask: bool
+    """Whether Slurm tells a job which of the node's devices are its own."""
     default_cpus_per_device: int
     default_megabytes_per_device: int
     cache_variables: Sequence[str]
     """Variables that place the vendor's compile caches, which must be private to a job and a node."""
     sleep_level: int
     """vLLM's sleep level on shared devices; 0 where sleeping frees nothing."""
+    vllm_options: Mapping[str, Any]
+    """Defaults of its engine."""
     compiles_by_default: bool
+    fuses_optimizer: bool
+    apptainer_flags: Sequence[str]
+    enroot_variables: Mapping[str, str]
+    driver_paths: Sequence[str]
+    """Of the host, which a container needs at the same place if the node has them."""
+    setup_scripts: Sequence[str]
+    """Sourced by bash before Python starts, if they exist. They may read unset variables."""
 
     def ray_start_flags(self, devices: int) -> list[str]:
         """Tells `ray start` that the node has this many devices, so that it never counts for itself."""
@@ -82,3 +105,9 @@ class Platform(Protocol):
 
     def make_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
         """Collectives among processes that each belong to some other default group."""
+
+    def profiler(self, folder: Path, name: str) -> Any:
+        """With `start` and `stop`. It writes its trace into the folder as it stops."""
+
+    def mark(self, name: str) -> AbstractContextManager[Any]:
+        """A range that the vendor's own profiler shows."""

@@ -86,6 +86,7 @@ async def train(
                 journal,
                 saver,
                 stop,
+                run.logs / "profiles",
             ).run()
             checkpoint = saver.newest
     assert checkpoint is not None

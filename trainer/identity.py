@@ -42,6 +42,7 @@ FREE_KEYS = (
     "trainer.shard_devices",
     "trainer.compile",
     "trainer.liger",
+    "trainer.profile_steps",
     "algorithm.max_filtered_batches",
     "validation",
     "checkpoint",

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from trainer.checkpoint.saver import Saver
 from trainer.config import Config
@@ -15,6 +16,7 @@ from trainer.metrics import batch_metrics, speed_metrics
 from trainer.progress import PoolState, Progress
 from trainer.rollout.pool import RolloutPool
 from trainer.rollout.replicas import Replicas
+from trainer.run_folder import step_name
 from trainer.stop import StopRequest
 from trainer.validation import Validator, validation_metrics
 
@@ -36,6 +38,7 @@ class Loop:
     journal: Journal
     saver: Saver
     stop: StopRequest
+    profiles: Path
 
     async def run(self) -> None:
         progress = self.progress
@@ -44,8 +47,9 @@ class Loop:
             if not progress.is_logged:
                 await self._close_step()
             while progress.step < self.steps or progress.batch:
-                with progress.timing("step"):
-                    await self._train_step()
+                async with self._profiling():
+                    with progress.timing("step"):
+                        await self._train_step()
                 await self._close_step()
         except (Stopped, RewardError, Starved):
             # The learner is sound after each of these, so nothing need be lost.
@@ -54,6 +58,12 @@ class Loop:
         finally:
             interrupter.cancel()
         await self._save_now()
+
+    def _profiling(self) -> contextlib.AbstractAsyncContextManager[None]:
+        step = self.progress.step + 1
+        if step not in self.config.trainer.profile_steps:
+            return contextlib.nullcontext()
+        return self.learner.policy.profiling(self.profiles / step_name(step))
 
     async def _train_step(self) -> None:
         progress = self.progress

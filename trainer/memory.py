@@ -7,6 +7,8 @@ from trainer.model_shape import ModelShape
 
 CHUNK_LOGITS = 2**26
 """How many logits exist at a time: 256 MiB in fp32, or 441 tokens of Qwen3's vocabulary."""
+SHARED_MEMORY_UTILIZATION = 0.6
+"""vLLM's share of a device on which the learner's weights and optimizer stay."""
 
 _PASS = "lower trainer.max_tokens_per_device, set trainer.gradient_checkpointing or trainer.offload, or add devices"
 _STATE = "add devices, or raise trainer.shard_devices"

@@ -96,6 +96,8 @@ def ray_variables(address: Address, token_file: Path | None) -> Variables:
         # The monitor watches the whole node, and would kill our workers for another job's memory.
         "RAY_memory_monitor_refresh_ms": "0",
         "RAY_automatic_object_spilling_enabled": "false",
+        # By default its workers, which drive the devices, yield to every grader.
+        "RAY_worker_niceness": "0",
         "RAY_DEDUP_LOGS": "0",
         "RAY_COLOR_PREFIX": "0",
         # Otherwise Ray swaps the loopback address for one that it finds by aiming at a public DNS server.

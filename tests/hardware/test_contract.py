@@ -1,6 +1,7 @@
 """What must hold on every platform. Where a platform's device is missing, its cases are skipped."""
 
 import asyncio
+import gzip
 import importlib.util
 import itertools
 import json
@@ -120,7 +121,10 @@ def test_weights_and_moments_are_trained_sent_saved_and_loaded_alike_wherever_th
 
 @pytest.mark.slow
 def test_a_run_learns_through_a_stop_and_exports_what_it_learned(platform, task, tiny_model):
-    settings = ("trainer={steps: 14, prompts_per_update: 2, offload: all}", "algorithm.kl.coefficient=0.001")
+    settings = (
+        "trainer={steps: 14, prompts_per_update: 2, offload: all, profile_steps: [9]}",
+        "algorithm.kl.coefficient=0.001",
+    )
     settings += ("rollout={engine: torch, samples_per_prompt: 8}", "data.shuffle=false", "reward.kwargs.pause=0.005")
     command, run = task.train_command(*settings, task.validation, accelerator=platform.name), task.run()
     with subprocess.Popen(command, cwd=ROOT) as process:
@@ -135,6 +139,10 @@ def test_a_run_learns_through_a_stop_and_exports_what_it_learned(platform, task,
     assert max(line["training/rollout_log_probs_diff_mean"] for line in lines) < tolerance(platform)
     rewards = [line["critic/score/mean"] for line in lines]
     assert fmean(rewards[-2:]) > fmean(rewards[:2]) + 0.25
+    assert all(0 < line["perf/mfu/actor"] < 1 for line in lines if platform.peak_flops())
+    (trace,) = (run.logs / "profiles").glob("*/rank-0*")
+    assert trace.parent.name == "step-000009"
+    assert trace.is_dir() or b'"forward_backward"' in gzip.decompress(trace.read_bytes())
     assert json.loads((run.model / "config.json").read_text())["dtype"] == platform.compute_dtype
     before, after = (AutoModelForCausalLM.from_pretrained(folder).lm_head.weight for folder in (tiny_model, run.model))
     assert 0.003 < (before - after).abs().max() < 0.1

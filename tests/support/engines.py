@@ -5,7 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hardware import HOST
-from trainer.backends.fsdp import FsdpEngine, Seat, _whole
+from trainer.backends.fsdp import FsdpEngine, _whole
+from trainer.backends.seat import Seat
 from trainer.learner.ranks import Ranks
 from trainer.stop import Heartbeat
 from trainer.types import Sample

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from hardware import Platform
@@ -16,6 +17,8 @@ from trainer.rollout.sampler import Request, Sampling
 from trainer.seeds import derive_seed
 
 GROWTH_TOKENS = 128
+ANY_SHAPE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""The one left out is built anew for each shape, and every token brings a new shape."""
 
 
 @dataclass(eq=False)
@@ -79,7 +82,8 @@ class Decoder:
             return scaled_dot_product_attention(grouped, keys, values, visible, scale=scale).reshape(query.shape)
 
         token_ids = torch.tensor([row.token_ids[-1] for row in self.rows], device=self._device)
-        self._extend(self.rows, hidden_states(self._lm, token_ids, positions, attend))
+        with sdpa_kernel(ANY_SHAPE_KERNELS):
+            self._extend(self.rows, hidden_states(self._lm, token_ids, positions, attend))
 
     def remove(self, row: Row) -> None:
         """The last row moves into the gap, so that the living rows stay together."""
@@ -110,8 +114,9 @@ class Decoder:
     def _extend(self, rows: Sequence[Row], hidden: Tensor) -> None:
         logits = self._lm.get_output_embeddings()(hidden).float()
         generator = torch.Generator(self._device)
+        finest = getattr(torch, self._platform.finest_dtype)
         draws = [
-            draw(own, row.request.sampling, generator.manual_seed(derive_seed(row.request.seed, row.length)))
+            draw(own, row.request.sampling, generator.manual_seed(derive_seed(row.request.seed, row.length)), finest)
             for row, own in zip(rows, logits, strict=True)
         ]
         token_ids, log_probs = (torch.stack(column).tolist() for column in zip(*draws, strict=True))
@@ -120,7 +125,7 @@ class Decoder:
             row.log_probs.append(log_prob)
 
 
-def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator, finest: torch.dtype) -> tuple[Tensor, Tensor]:
     """A token, and its log-prob in the distribution that it was drawn from."""
     log_probs = (logits / (sampling.temperature or 1.0)).log_softmax(-1)
     if sampling.top_k or sampling.top_p < 1:
@@ -132,7 +137,7 @@ def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> tupl
     if sampling.temperature:
         # Gumbel noise: unlike a point on the cumulative distribution, rounding very rarely changes its winner.
         # In fp32 the noise would end near 17, and the rarest tokens could never be drawn.
-        uniform = torch.rand(len(logits), generator=generator, device=logits.device, dtype=torch.float64)
+        uniform = torch.rand(len(logits), generator=generator, device=logits.device, dtype=finest)
         scores = log_probs - uniform.log_().neg_().log_()
     token = scores.argmax()
     return token, log_probs[token]

@@ -1,29 +1,27 @@
 """The `TrainEngine` on FSDP2: fp32 master weights, sharded over the ranks."""
 
 import asyncio
+import functools
 import math
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
-from hardware import Platform
 from trainer.backends.causal_lm import load_causal_lm, named_weights, use_liger
 from trainer.backends.offload import Offload
 from trainer.backends.packed_policy import PackedPolicy
+from trainer.backends.seat import COLLECTIVE_TIMEOUT, Seat
 from trainer.backends.shards import load_shards, save_shards
 from trainer.checkpoint.manifest import OPTIMIZER, WEIGHTS, FileRecords
 from trainer.config import Config
@@ -35,38 +33,20 @@ from trainer.stop import Heartbeat
 from trainer.types import Sample
 from trainer.weights import Route, checksum
 
-COLLECTIVE_TIMEOUT = timedelta(hours=2)
-"""Longer than the supervisor's patience, which leaves stack dumps where this leaves none."""
-
 FILLER = Sample(np.zeros(2, np.int32), np.array([False, True]), np.zeros(1, np.float32))
 """Runs in place of an empty micro-batch, since every rank must take part in each layer's collectives."""
 
+P = ParamSpec("P")
+R = TypeVar("R")
 
-@dataclass(frozen=True)
-class Seat:
-    """A rank's place among the learner's."""
 
-    platform: Platform
-    device_index: int = 0
-    rank: int = 0
-    world_size: int = 1
-    store_address: tuple[str, int] | None = None
+def _marked(method: Callable[Concatenate["FsdpEngine", P], R]) -> Callable[Concatenate["FsdpEngine", P], R]:
+    @functools.wraps(method)
+    def marked(self: "FsdpEngine", /, *arguments: P.args, **options: P.kwargs) -> R:
+        with torch.profiler.record_function(method.__name__), self._seat.platform.mark(method.__name__):
+            return method(self, *arguments, **options)
 
-    def join(self) -> torch.device:
-        device = self.platform.claim(self.device_index)
-        if not dist.is_initialized():
-            store = dist.TCPStore(*self.store_address) if self.store_address else dist.HashStore()
-            backend = self.platform.collective_backend
-            dist.init_process_group(
-                backend, store=store, rank=self.rank, world_size=self.world_size, timeout=COLLECTIVE_TIMEOUT
-            )
-        return device
-
-    def mesh(self, shard_devices: int | None) -> DeviceMesh:
-        if shard_devices in (None, self.world_size):
-            return init_device_mesh(self.platform.name, (self.world_size,))
-        shape = (self.world_size // shard_devices, shard_devices)
-        return init_device_mesh(self.platform.name, shape, mesh_dim_names=("copies", "shards"))
+    return marked
 
 
 class FsdpEngine:
@@ -86,6 +66,7 @@ class FsdpEngine:
         self._weights = named_weights(self._policy.lm)
         self._optimizer = self._make_optimizer() if trainable else None
         self._interrupted = threading.Event()
+        self._profiler: Any = None
         # A save goes on beside training, so it needs collectives of its own.
         self._save_group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="save")
@@ -123,16 +104,20 @@ class FsdpEngine:
 
     def _make_optimizer(self) -> torch.optim.AdamW:
         options, parameters = self._config.optim, list(self._policy.parameters())
-        optimizer = torch.optim.AdamW(parameters, betas=options.betas, weight_decay=options.weight_decay, fused=True)
+        fused = self._seat.platform.fuses_optimizer
+        optimizer = torch.optim.AdamW(
+            parameters, betas=options.betas, weight_decay=options.weight_decay, fused=fused, foreach=not fused
+        )
         # Made now, the state has the same shape in every checkpoint, and its memory is claimed before vLLM's.
         for parameter in parameters:
             optimizer.state[parameter] = {
-                "step": torch.zeros((), device=self._device),
+                "step": torch.zeros((), device=self._device if fused else "cpu"),
                 "exp_avg": torch.zeros_like(parameter),
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
         return optimizer
 
+    @_marked
     @torch.no_grad()
     def forward(self, micro_batches: Sequence[MicroBatch]) -> PassResult:
         log_probs = []
@@ -142,6 +127,7 @@ class FsdpEngine:
             self._put_weights_away()
         return PassResult(log_probs, {})
 
+    @_marked
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Loss) -> PassResult:
         log_probs = []
         metrics: dict[str, float] = defaultdict(float)
@@ -170,6 +156,7 @@ class FsdpEngine:
             yield samples, TokenOutputs(*self._policy(sequences, masks, self._config.rollout.temperature))
             self._heartbeat.beat()
 
+    @_marked
     def step(self, lr: float) -> float:
         assert self._optimizer is not None
         norm = torch.nn.utils.clip_grad_norm_(self._sharded_parameters(), self._config.optim.max_grad_norm)
@@ -207,6 +194,7 @@ class FsdpEngine:
         self._seat.platform.release_memory()
         return self._seat.platform.take_peak_bytes()
 
+    @_marked
     @torch.no_grad()
     def send_weights(self, route: Route | None) -> dict[str, int]:
         # Matrices, because at a small learning rate a norm's weights never move in bf16.
@@ -230,6 +218,16 @@ class FsdpEngine:
         self._put_weights_away()
         self._seat.platform.release_memory()
         return checksums
+
+    def peak_flops(self) -> float | None:
+        return self._seat.platform.peak_flops()
+
+    def profile(self, folder: Path | None) -> None:
+        if self._profiler:
+            self._profiler.stop()
+        self._profiler = folder and self._seat.platform.profiler(folder, f"rank-{self._seat.rank}")
+        if self._profiler:
+            self._profiler.start()
 
     def sees(self, path: Path) -> bool:
         return path.exists()

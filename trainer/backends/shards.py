@@ -16,6 +16,8 @@ from trainer.checkpoint.manifest import FileRecords, record_files
 from trainer.errors import BadInput, RunError
 
 INDEX = ".metadata"
+WRITERS = 4
+"""Threads of a rank, each with a file of its own. One alone spends most of its time on checksums."""
 
 _INDEX_CLASSES = {
     "torch.distributed.checkpoint.metadata": {
@@ -55,12 +57,21 @@ class _Reader(dcp.FileSystemReader):
         return index
 
 
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        """torch only prints the failure of one of its extra threads, and goes on without that thread's tensors."""
+        written = super().write_data(plan, planner)
+        if len(written.wait()) != len(plan.items):
+            raise OSError("some tensors were not written; the log says why")
+        return written
+
+
 def save_shards(parts: Mapping[str, dict[str, Tensor]], folder: Path, group: Any) -> FileRecords:
     """Each part goes in a folder of its name. Returns the files that this rank wrote."""
     rank = dist.get_rank(group)
     files: list[Path] = []
     for part, tensors in parts.items():
-        writer = dcp.FileSystemWriter(folder / part, sync_files=True, per_thread_copy_ahead=0, overwrite=True)
+        writer = _Writer(folder / part, sync_files=True, thread_count=WRITERS, per_thread_copy_ahead=0, overwrite=True)
         try:
             dcp.save(tensors, storage_writer=writer, process_group=group)
         except CheckpointException as error:

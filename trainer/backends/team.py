@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from hardware import Platform
-from trainer.backends.fsdp import FsdpEngine, Seat
+from trainer.backends.fsdp import FsdpEngine
+from trainer.backends.seat import Seat
 from trainer.backends.torch_sampler import TorchSampler
 from trainer.backends.vllm_sampler import VllmSampler
 from trainer.config import Config

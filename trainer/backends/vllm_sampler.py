@@ -15,6 +15,7 @@ from hardware import HOST, Platform
 from trainer.config import Config
 from trainer.config.layers import suggest
 from trainer.errors import BadInput, RunError
+from trainer.memory import SHARED_MEMORY_UTILIZATION
 from trainer.processes import block_stop_signals
 from trainer.rollout.routes import InHostMemory, shared_buffer
 from trainer.rollout.sampler import NO_VERSION, Completion, Receipt, Request
@@ -22,29 +23,23 @@ from trainer.seeds import derive_seed
 from trainer.variables import set_variables
 from trainer.weights import BUCKET_BYTES, Bucket
 
-SHARED_MEMORY_UTILIZATION = 0.6
-"""The learner's weights and optimizer stay on a shared device while vLLM is awake."""
-HOST_CACHE_BYTES = 2**30
-"""Left alone, every replica would take most of the host's memory for its KV cache."""
-
-
 _LOGGED_ERROR = re.compile(r" ERROR .*?\] ([\w.]*(?:Error|Exception): .*)")
 
 
 def engine_arguments(config: Config, platform: Platform) -> dict[str, Any]:
     rollout, shared = config.rollout, config.rollout.devices == "shared"
-    defaults: dict[str, Any] = {"enable_prefix_caching": True, "disable_log_stats": True}
-    if not platform.is_accelerator:
-        defaults |= {"enforce_eager": True, "kv_cache_memory_bytes": HOST_CACHE_BYTES}
-    elif shared:
+    defaults: dict[str, Any] = {"enable_prefix_caching": True, "disable_log_stats": True, **platform.vllm_options}
+    if shared and platform.is_accelerator:
         defaults["gpu_memory_utilization"] = SHARED_MEMORY_UTILIZATION
     if rollout.max_concurrent_responses:
         defaults["max_num_seqs"] = rollout.max_concurrent_responses
     if rollout.tensor_parallel > 1:
         defaults["distributed_executor_backend"] = "mp"
+    for key, value in rollout.vllm.items():
+        default = defaults.get(name := key.replace("-", "_"))
+        defaults[name] = default | value if isinstance(default, dict) and isinstance(value, dict) else value
     return {
         **defaults,
-        **{key.replace("-", "_"): value for key, value in rollout.vllm.items()},
         "model": config.model.path,
         "trust_remote_code": config.model.trust_remote_code,
         "dtype": platform.compute_dtype,

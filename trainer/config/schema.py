@@ -136,6 +136,8 @@ class TrainerConfig(Section):
     """Hybrid sharding: each set of this many ranks holds a whole copy. By default all ranks share one."""
     compile: bool | None = None
     """Whether the learner uses `torch.compile`; by default on GPUs whose node has what that needs, without `liger`."""
+    profile_steps: Many[PositiveInt] = Field(default_factory=list)
+    """Steps of which each of the learner's ranks writes a profiler's trace, into `logs/profiles/`."""
     liger: bool = False
     """Whether the learner uses Liger's kernels, which need an accelerator and the package `liger-kernel`."""
 

@@ -58,6 +58,12 @@ class TrainEngine(Protocol):
     def send_weights(self, route: Route | None) -> dict[str, int]:
         """Gathers all weights, under their Hugging Face names, for its route. Rank 0 returns the checksums of some."""
 
+    def peak_flops(self) -> float | None:
+        """Of its device, if that is known."""
+
+    def profile(self, folder: Path | None) -> None:
+        """Ends the trace under way, and begins one for the folder."""
+
     def sees(self, path: Path) -> bool:
         """Whether the path exists on this rank's node."""
 

@@ -1,7 +1,8 @@
 """One model over all of the learner's ranks, as the controller uses it."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
 from trainer.checkpoint.manifest import FileRecords
@@ -36,6 +37,17 @@ class Ranks:
     async def send_weights(self, routes: Mapping[int, Route]) -> dict[str, int]:
         calls = (engine.call(TrainEngine.send_weights, routes.get(rank)) for rank, engine in enumerate(self._engines))
         return (await gather(calls))[0]
+
+    async def peak_flops(self) -> float | None:
+        """Of all ranks together."""
+        each = await self._engines[0].call(TrainEngine.peak_flops)
+        return each and each * len(self._engines)
+
+    @contextlib.asynccontextmanager
+    async def profiling(self, folder: Path) -> AsyncIterator[None]:
+        await gather(engine.call(TrainEngine.profile, folder) for engine in self._engines)
+        yield
+        await gather(engine.call(TrainEngine.profile, None) for engine in self._engines)
 
     async def require_shared(self, folder: Path) -> None:
         """Shards that go to each node's own disk would be missed only at the resume."""

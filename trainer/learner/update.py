@@ -20,6 +20,8 @@ from trainer.config import Config
 from trainer.errors import BadInput, RunError
 from trainer.learner.objective import Objective, flatten, pick, response_index, tokens_of, unflatten
 from trainer.learner.ranks import Ranks
+from trainer.model_files import ModelFiles
+from trainer.model_shape import ModelShape
 from trainer.progress import Batch, Metrics, Progress
 from trainer.seeds import derive_seed
 from trainer.types import Group, Sample
@@ -45,6 +47,7 @@ class Learner:
         self._reference = reference
         self._config = config
         self._options = config.algorithm
+        self._shape = ModelShape.read(ModelFiles(config.model.path).config)
         self._skipped_in_a_row = 0
 
     async def interrupt(self) -> None:
@@ -75,6 +78,12 @@ class Learner:
         names = {name: None for metrics in batch.update_metrics for name in metrics}
         progress.metrics |= {name: fmean(m[name] for m in batch.update_metrics if name in m) for name in names}
         progress.metrics["actor/lr"] = lr
+        if self._shape and (peak := await self.policy.peak_flops()):
+            flops = self._shape.training_flops(
+                (len(s.token_ids) for s in samples), sum(s.sampled_tokens for s in samples)
+            )
+            seconds = progress.metrics["timing_s/update_actor"]
+            progress.metrics["perf/mfu/actor"] = self._config.trainer.epochs_per_step * flops / seconds / peak
         if self._reference:
             divergence = float(self._divergence(samples).mean())
             progress.metrics |= {"actor/kl_coef": kl_coefficient, "actor/reference_kl": divergence}

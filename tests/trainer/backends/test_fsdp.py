@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from hardware import HOST
 from tests.support.engines import (
     OpenEngine,
     assert_same_gradient,
@@ -69,9 +70,11 @@ def test_so_it_is_under_every_aggregation_with_entropy_and_kl(task, tiny_model, 
         assert result.metrics == pytest.approx(results[0][1].metrics, abs=1e-4)
 
 
-def test_a_step_is_torchs_adamw_after_clipping(task, tiny_model):
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_step_is_torchs_adamw_after_clipping(task, tiny_model, monkeypatch, fused):
     from transformers import AutoModelForCausalLM
 
+    monkeypatch.setattr(HOST, "fuses_optimizer", fused)
     config = task.config("optim={betas: [0.8, 0.9], weight_decay: 0.3, max_grad_norm: 0.01}")
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, betas=(0.8, 0.9), weight_decay=0.3)

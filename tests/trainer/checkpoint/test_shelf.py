@@ -5,8 +5,10 @@ import os
 import pickle
 import shutil
 import subprocess
+import threading
 
 import pytest
+import torch
 
 from tests.support.task import checkpoint_names, metrics_of, weights_of
 from trainer import validation
@@ -111,6 +113,22 @@ def test_loading_runs_no_code_from_the_file(tmp_path):
     with pytest.raises(BadInput, match="mkdir, which no checkpoint needs"):
         load_shards({}, tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_failure_of_one_writing_thread_is_no_checkpoint(task, monkeypatch):
+    save, failures = torch.save, []
+
+    def failing_once(*arguments):
+        if not threading.current_thread().name.startswith("save") and not failures:
+            failures.append(1)
+            raise OSError("injected")
+        save(*arguments)
+
+    monkeypatch.setattr(torch, "save", failing_once)
+    with pytest.raises(RunError, match="some tensors were not written"):
+        task.train("trainer.steps=1")
+    assert task.run().checkpoint_paths() == []
 
 
 def test_a_full_disk_gives_a_clear_error_and_harms_nothing(task):

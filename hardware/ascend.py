@@ -1,0 +1,144 @@
+"""Huawei's Ascend A2 and A3, through torch-npu and vllm-ascend."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hardware.accelerator import Accelerator, count_within, own_ids
+from hardware.platform import Segments, Variables
+
+if TYPE_CHECKING:
+    import torch
+
+MASK = "ASCEND_RT_VISIBLE_DEVICES"
+TERAFLOPS = {
+    **{"910B1": 373.88, "910B2": 353.89, "910B3": 294.91, "910B4": 245.76},
+    **{"910_9392": 353.89, "910_9362": 353.89},
+}
+"""Of the matrix units of one chip, which is half of an A3 card."""
+MAX_SEQUENCES = 1000
+"""In one call of the fused attention."""
+
+
+class Ascend(Accelerator):
+    name = "npu"
+    collective_backend = "cpu:gloo,npu:hccl"
+    finest_dtype = "float32"
+    visibility_variable: str | None = MASK
+    ray_resource = "NPU"
+    slurm_gres: str | None = "npu"
+    slurm_sets_mask = False
+    cache_variables: Sequence[str] = ("ASCEND_CACHE_PATH",)
+    # Level 2 is documented, but has given fluent and wrong text. Level 1 keeps a copy of the weights on the host.
+    sleep_level = 1
+    # Its pinning divides up the whole node's cores, which are not all the job's.
+    vllm_options: Mapping[str, Any] = {"additional_config": {"enable_cpu_binding": False}}
+    compiles_by_default = False
+    fuses_optimizer = False
+    teraflops = TERAFLOPS
+    apptainer_flags: Sequence[str] = ()
+    enroot_variables: Mapping[str, str] = {}
+    # All of /usr/local/Ascend would hide the image's own toolkit.
+    driver_paths: Sequence[str] = (
+        "/usr/local/dcmi",
+        "/usr/local/bin/npu-smi",
+        "/usr/local/Ascend/driver/lib64",
+        "/usr/local/Ascend/driver/version.info",
+        "/usr/local/Ascend/driver/tools/hccn_tool",
+        "/etc/ascend_install.info",
+        "/etc/hccn.conf",
+    )
+    setup_scripts: Sequence[str] = (
+        "/usr/local/Ascend/ascend-toolkit/set_env.sh",
+        "/usr/local/Ascend/nnal/atb/set_env.sh",
+    )
+
+    @property
+    def module(self) -> Any:
+        import torch_npu
+
+        return torch_npu.npu
+
+    def ray_start_flags(self, devices: int) -> list[str]:
+        return ["--num-gpus=0", f"--resources={json.dumps({self.ray_resource: devices})}"]
+
+    def job_variables(self, interface: str | None) -> Variables:
+        variables: Variables = {
+            # The fixed default ports collide between jobs, and between a learner and a sampler on one chip.
+            "HCCL_HOST_SOCKET_PORT_RANGE": "auto",
+            "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
+            "HCCL_CONNECT_TIMEOUT": "1500",
+            # Weights in the NZ layout can't be updated in place.
+            "VLLM_ASCEND_ENABLE_NZ": "0",
+            # The value 2 fails when vLLM captures graphs.
+            "TASK_QUEUE_ENABLE": "1",
+            f"RAY_EXPERIMENTAL_NOSET_{MASK}": "1",
+        }
+        if interface:
+            variables["HCCL_SOCKET_IFNAME"] = f"={interface}"
+        return variables
+
+    def sampler_variables(self, devices: Sequence[int], environ: Mapping[str, str]) -> Variables:
+        return {
+            # In any order but the rising one, the mask hides every device.
+            MASK: ",".join(sorted(own_ids(devices, environ.get(MASK)), key=int)),
+            "VLLM_ASCEND_ENABLE_NZ": "0",
+            # Expandable segments break the memory pool that sleeping relies on.
+            "PYTORCH_NPU_ALLOC_CONF": None,
+            "PYTORCH_ALLOC_CONF": None,
+        }
+
+    def count_without_torch(self) -> int:
+        return count_within(len(list(Path("/dev").glob("davinci[0-9]*"))), os.environ.get(MASK))
+
+    def device_count(self) -> int:
+        return super().device_count() if importlib.util.find_spec("torch_npu") else 0
+
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float
+    ) -> torch.Tensor:
+        import torch
+        from transformers.integrations.npu_flash_attention import npu_flash_attn_varlen_func
+
+        outputs, start = [], 0
+        for first in range(0, len(segments.lengths), MAX_SEQUENCES):
+            # On the host, where the kernel wants them.
+            bounds = torch.tensor([0, *accumulate(segments.lengths[first : first + MAX_SEQUENCES])])
+            rows, start = slice(start, start + int(bounds[-1])), start + int(bounds[-1])
+            parts = (tensor[rows].to(value.dtype) for tensor in (query, key, value))
+            outputs.append(npu_flash_attn_varlen_func(*parts, bounds, bounds, softmax_scale=scale, causal=True))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def compile_obstacle(self) -> str | None:
+        return None
+
+    def make_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+        from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+
+        options = ProcessGroupHCCL.Options()
+        options._timeout, options.group_id = timeout, "baton-weights"
+        return ProcessGroupHCCL(store, rank, size, options)
+
+    def profiler(self, folder: Path, name: str) -> Any:
+        from torch_npu import profiler
+
+        return profiler.profile(
+            activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
+            on_trace_ready=profiler.tensorboard_trace_handler(str(folder), name),
+        )
+
+    @contextlib.contextmanager
+    def mark(self, name: str) -> Iterator[None]:
+        mark = self.module.mstx.range_start(name)
+        try:
+            yield
+        finally:
+            self.module.mstx.range_end(mark)

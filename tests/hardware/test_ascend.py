@@ -1,0 +1,46 @@
+"""Ascend's side of the calls, without a card: its kernel is replaced by what the vendor's manual says it does."""
+
+import pytest
+import torch
+from transformers.integrations import npu_flash_attention
+
+from hardware import HOST, PLATFORMS, ascend
+from hardware.platform import Segments
+from trainer.backends.vllm_sampler import engine_arguments
+
+NPU = PLATFORMS["npu"]
+
+
+def fusion_attention(query, key, value, heads, *, input_layout, actual_seq_qlen, actual_seq_kvlen, **options):
+    """Without a mask it is not causal, its scale is 1 unless given, and its lengths are ends without a first 0."""
+    assert (input_layout, heads, actual_seq_qlen) == ("TND", query.shape[1], actual_seq_kvlen)
+    assert 0 not in actual_seq_qlen and len(actual_seq_qlen) <= 2 and options["keep_prob"] == 1
+    outputs = []
+    for start, end in zip((0, *actual_seq_qlen), actual_seq_qlen, strict=False):
+        q, k, v = (own[start:end].repeat_interleave(heads // own.shape[1], 1) for own in (query, key, value))
+        scores = options.get("scale", 1.0) * torch.einsum("qhd,khd->hqk", q, k)
+        if options.get("atten_mask") is not None:
+            scores = scores.masked_fill(options["atten_mask"][: end - start, : end - start], -torch.inf)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
+    return (torch.cat(outputs), *[None] * 6)
+
+
+def test_attention_is_causal_and_scaled_and_keeps_to_the_limit_on_sequences(monkeypatch):
+    monkeypatch.setattr(npu_flash_attention, "npu_fusion_attention", fusion_attention, raising=False)
+    monkeypatch.setattr(ascend, "MAX_SEQUENCES", 2)
+    inputs = [torch.randn(22, heads, 8) for heads in (4, 2, 2)]
+    segments = Segments([5, 1, 9, 3, 4], torch.tensor([0, 5, 6, 15, 18, 22]))
+    torch.testing.assert_close(NPU.attend(*inputs, segments, 0.3), HOST.attend(*inputs, segments, 0.3))
+
+
+@pytest.mark.parametrize(("mask", "devices", "own"), [(None, [10, 2], "2,10"), ("4,5,10,2", [2, 3], "2,10")])
+def test_a_samplers_mask_rises_by_number(mask, devices, own):
+    variables = NPU.sampler_variables(devices, {ascend.MASK: mask} if mask else {})
+    assert (variables[ascend.MASK], variables["VLLM_ASCEND_ENABLE_NZ"]) == (own, "0")
+    assert variables["PYTORCH_NPU_ALLOC_CONF"] is None
+
+
+def test_the_users_options_for_the_plugin_join_ours(task):
+    arguments = engine_arguments(task.config("rollout.vllm={additional_config: {refresh: true}}"), NPU)
+    assert arguments["additional_config"] == {"enable_cpu_binding": False, "refresh": True}
+    assert arguments["enable_sleep_mode"] and arguments["dtype"] == "bfloat16"

@@ -1,0 +1,38 @@
+"""A rank's place among the learner's: its device, its process group and its mesh."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from hardware import Platform
+
+COLLECTIVE_TIMEOUT = timedelta(hours=2)
+"""Longer than the supervisor's patience, which leaves stack dumps where this leaves none."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    platform: Platform
+    device_index: int = 0
+    rank: int = 0
+    world_size: int = 1
+    store_address: tuple[str, int] | None = None
+
+    def join(self) -> torch.device:
+        device = self.platform.claim(self.device_index)
+        if not dist.is_initialized():
+            store = dist.TCPStore(*self.store_address) if self.store_address else dist.HashStore()
+            backend = self.platform.collective_backend
+            dist.init_process_group(
+                backend, store=store, rank=self.rank, world_size=self.world_size, timeout=COLLECTIVE_TIMEOUT
+            )
+        return device
+
+    def mesh(self, shard_devices: int | None) -> DeviceMesh:
+        if shard_devices in (None, self.world_size):
+            return init_device_mesh(self.platform.name, (self.world_size,))
+        shape = (self.world_size // shard_devices, shard_devices)
+        return init_device_mesh(self.platform.name, shape, mesh_dim_names=("copies", "shards"))
