@@ -118,5 +118,6 @@ def _causal_varlen() -> Callable[..., Any]:
     from torch.nn.attention.varlen import varlen_attn
 
     # Before torch had this switch, it took fewer key heads without being asked.
-    grouped = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-    return functools.partial(varlen_attn, window_size=(-1, 0), **grouped)
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        return functools.partial(varlen_attn, window_size=(-1, 0), enable_gqa=True)
+    return functools.partial(varlen_attn, window_size=(-1, 0))

@@ -20,8 +20,6 @@ Attend = Callable[[Hashable, Tensor, Tensor, Tensor, float], Tensor]
 """Takes the layer, its query, key and value as [tokens, heads, head size], and the scale."""
 
 
-# A compiled layer is cut here, so that it doesn't depend on how many sequences a row has.
-@torch.compiler.disable
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **kwargs: Any
 ) -> tuple[Tensor, None]:
@@ -35,7 +33,8 @@ def _attention(
     return output[None], None
 
 
-transformers.AttentionInterface.register(ATTENTION, _attention)
+# A compiled layer is cut here, so that it doesn't depend on how many sequences a row has.
+transformers.AttentionInterface.register(ATTENTION, torch.compiler.disable(_attention))
 
 
 def load_causal_lm(model: ModelConfig, dtype: torch.dtype | str) -> Any:

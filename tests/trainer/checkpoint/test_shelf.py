@@ -131,6 +131,7 @@ def test_a_failure_of_one_writing_thread_is_no_checkpoint(task, monkeypatch):
     assert task.run().checkpoint_paths() == []
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_full_disk_gives_a_clear_error_and_harms_nothing(task):
     whole, disk = weights_of(task.train("trainer.steps=4", name="whole")), task.run().path
     disk.mkdir()
