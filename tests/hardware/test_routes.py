@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from trainer.rendezvous import Rendezvous
 from trainer.rollout.routes import BroadcastRoute, SharedRoute
 from trainer.weights import Assembler, checksum
 
@@ -47,10 +48,11 @@ def test_a_group_of_its_own_broadcasts(platform):
     assert data.tolist() == [0, 1, 2, 3, 4]
 
 
-def test_a_broadcast_raises_the_failure_of_a_replica_that_never_joined(monkeypatch):
-    monkeypatch.setattr("trainer.rollout.routes.BROADCAST_TIMEOUT", timedelta(seconds=3))
-    store, failed = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False), Future()
+def test_a_broadcast_raises_the_failure_of_a_replica_that_never_joined(monkeypatch, tmp_path):
+    for module in ("trainer.rendezvous", "trainer.rollout.routes"):
+        monkeypatch.setattr(f"{module}.PATIENCE", timedelta(seconds=3))
+    failed = Future()
     failed.set_exception(ValueError("the real cause"))
-    route = BroadcastRoute([SimpleNamespace(submit=lambda *_: failed)], (store.host, store.port), 64)
+    route = BroadcastRoute([SimpleNamespace(submit=lambda *_: failed)], Rendezvous(tmp_path / "store"), 64)
     with pytest.raises(ValueError, match="the real cause"):
         route.send([("w", torch.ones(3))], torch.device("cpu"))

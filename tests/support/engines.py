@@ -37,9 +37,9 @@ class Collector:
         self.weights = {name: tensor.cpu() for name, tensor in weights}
 
 
-async def start_engines(config, workers=None, store_address=None, platform=HOST):
+async def start_engines(config, workers=None, rendezvous=None, platform=HOST):
     workers = workers or [ThreadWorker("learner rank 0")]
-    seats = [Seat(platform, 0, rank, len(workers), store_address) for rank in range(len(workers))]
+    seats = [Seat(platform, 0, rank, len(workers), rendezvous) for rank in range(len(workers))]
     return await gather(
         create(worker, "policy", OpenEngine, config, seat, True, Heartbeat(None))
         for worker, seat in zip(workers, seats, strict=True)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from hardware import Platform
+from trainer.rendezvous import Rendezvous
 
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
 """Longer than the supervisor's patience, which leaves stack dumps where this leaves none."""
@@ -19,12 +20,12 @@ class Seat:
     device_index: int = 0
     rank: int = 0
     world_size: int = 1
-    store_address: tuple[str, int] | None = None
+    rendezvous: Rendezvous | None = None
 
     def join(self) -> torch.device:
         device = self.platform.claim(self.device_index)
         if not dist.is_initialized():
-            store = dist.TCPStore(*self.store_address) if self.store_address else dist.HashStore()
+            store = self.rendezvous.connect() if self.rendezvous else dist.HashStore()
             backend = self.platform.collective_backend
             dist.init_process_group(
                 backend, store=store, rank=self.rank, world_size=self.world_size, timeout=COLLECTIVE_TIMEOUT

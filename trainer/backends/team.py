@@ -7,8 +7,6 @@ import sys
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-import torch.distributed as dist
-
 from hardware import Platform
 from trainer.backends.fsdp import FsdpEngine
 from trainer.backends.seat import Seat
@@ -19,6 +17,7 @@ from trainer.errors import BadInput
 from trainer.learner.engine import TrainEngine
 from trainer.learner.ranks import Ranks
 from trainer.placement import Placement, Slot, place
+from trainer.rendezvous import Rendezvous, open_rendezvous
 from trainer.rollout.replicas import Replicas
 from trainer.rollout.routes import plan_routes
 from trainer.rollout.sampler import Sampler
@@ -78,23 +77,19 @@ class Hiring:
                 ray_workers.private_cluster(machines.platform, devices, self.stop)
             )
             nodes = stack.enter_context(ray_workers.connect(address, machines.platform, devices))
-            store = dist.TCPStore(nodes[0].ip, 0, is_master=True, wait_for_workers=False)
+            rendezvous = stack.enter_context(open_rendezvous(nodes[0].ip if len(nodes) > 1 else None))
             yield await self.stop.abandoning(
-                self._start(
-                    placement,
-                    lambda role, slot: ray_workers.RayWorker(role, nodes[slot.node]),
-                    (store.host, store.port),
-                )
+                self._start(placement, lambda role, slot: ray_workers.RayWorker(role, nodes[slot.node]), rendezvous)
             )
 
     async def _start(
-        self, placement: Placement, hire: Callable[[str, Slot], Worker], store_address: tuple[str, int] | None
+        self, placement: Placement, hire: Callable[[str, Slot], Worker], rendezvous: Rendezvous | None
     ) -> Team:
         config, platform = self.config, self.machines.platform
         ranks = [hire(f"learner rank {rank}", slot) for rank, slot in enumerate(placement.learner)]
         replicas = [hire(f"sampler {index}", slots[0]) for index, slots in enumerate(placement.replicas)]
         seats = [
-            Seat(platform, slot.device, rank, len(ranks), store_address) for rank, slot in enumerate(placement.learner)
+            Seat(platform, slot.device, rank, len(ranks), rendezvous) for rank, slot in enumerate(placement.learner)
         ]
         models: dict[str, Ranks] = {}
         samplers: list[Remote[Sampler]] = []
@@ -133,7 +128,7 @@ class Hiring:
             await start_samplers()
         else:
             await gather([start_learner(), start_samplers()])
-        routes = plan_routes(samplers, placement, store_address, config.rollout.weight_transfer == "host")
+        routes = plan_routes(samplers, placement, rendezvous, config.rollout.weight_transfer == "host")
         return Team(
             models["policy"], models.get("reference"), Replicas(samplers, routes, placement.is_shared, self.heartbeat)
         )

@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -16,17 +15,14 @@ from torch import Tensor
 
 from hardware import PLATFORMS
 from trainer.placement import Placement
+from trainer.rendezvous import PATIENCE, Rendezvous
 from trainer.rollout.sampler import Sampler
 from trainer.weights import BUCKET_BYTES, Bucket, Route, Weights, fill, settle
 from trainer.workers import Remote
 
-BROADCAST_TIMEOUT = timedelta(minutes=10)
-
-Address = tuple[str, int]
-
 
 def plan_routes(
-    samplers: Sequence[Remote[Sampler]], placement: Placement, store: Address | None, through_host: bool
+    samplers: Sequence[Remote[Sampler]], placement: Placement, rendezvous: Rendezvous | None, through_host: bool
 ) -> dict[int, Route]:
     """By the rank of the learner that sends. Rank 0 always does."""
     if through_host:
@@ -34,8 +30,8 @@ def plan_routes(
     if placement.is_shared:
         firsts = (placement.learner.index(slots[0]) for slots in placement.replicas)
         return {rank: SharedRoute(sampler) for rank, sampler in zip(firsts, samplers, strict=True)}
-    assert store is not None
-    return {0: BroadcastRoute(samplers, store)}
+    assert rendezvous is not None
+    return {0: BroadcastRoute(samplers, rendezvous)}
 
 
 @dataclass(frozen=True)
@@ -108,7 +104,7 @@ class SharedRoute:
 class InBroadcast:
     """A member of the group of the sender, which is 0, and the first device of each replica."""
 
-    store: Address
+    rendezvous: Rendezvous
     members: int
     member: int = 0
 
@@ -124,8 +120,8 @@ class InBroadcast:
 
 @functools.cache
 def _join_group(seat: InBroadcast, platform: str) -> Any:
-    store = dist.PrefixStore("weights", dist.TCPStore(*seat.store, timeout=BROADCAST_TIMEOUT))
-    return PLATFORMS[platform].make_group(store, seat.member, seat.members, BROADCAST_TIMEOUT)
+    store = dist.PrefixStore("weights", seat.rendezvous.connect())
+    return PLATFORMS[platform].make_group(store, seat.member, seat.members, PATIENCE)
 
 
 @dataclass(frozen=True)
@@ -133,11 +129,11 @@ class BroadcastRoute:
     """A collective, to replicas on devices of their own."""
 
     samplers: Sequence[Remote[Sampler]]
-    store: Address
+    rendezvous: Rendezvous
     bucket_bytes: int = BUCKET_BYTES
 
     def send(self, weights: Weights, device: torch.device) -> None:
-        sender = InBroadcast(self.store, len(self.samplers) + 1)
+        sender = InBroadcast(self.rendezvous, len(self.samplers) + 1)
         # On a thread, so that a replica's failure is heard although the broadcast still waits for that replica.
         thread = ThreadPoolExecutor(1, "broadcast")
         for pieces, data in fill(torch.empty(self.bucket_bytes, dtype=torch.uint8, device=device), weights):

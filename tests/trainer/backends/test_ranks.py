@@ -1,6 +1,7 @@
 """The engine over several ranks, in Ray actors."""
 
 import asyncio
+import contextlib
 import os
 import typing
 from unittest import mock
@@ -28,6 +29,7 @@ from trainer.errors import BadInput, RunError, WorkerDied
 from trainer.learner.objective import Objective
 from trainer.learner.ranks import Ranks
 from trainer.model_files import copy_side_files
+from trainer.rendezvous import open_rendezvous
 from trainer.stop import StopRequest
 
 pytestmark = pytest.mark.slow
@@ -45,15 +47,15 @@ def start():
         mock.patch.dict(os.environ),
         ray_workers.private_cluster(HOST, 1, StopRequest()) as address,
         ray_workers.connect(address, HOST, 1) as nodes,
+        contextlib.ExitStack() as stack,
     ):
         worlds = {}
 
         async def start_on(ranks, config):
             if ranks not in worlds:
                 workers = [ray_workers.RayWorker(f"learner rank {rank}", nodes[0]) for rank in range(ranks)]
-                worlds[ranks] = workers, dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-            workers, store = worlds[ranks]
-            return await start_engines(config, workers, (store.host, store.port))
+                worlds[ranks] = workers, stack.enter_context(open_rendezvous(None))
+            return await start_engines(config, *worlds[ranks])
 
         yield start_on
 

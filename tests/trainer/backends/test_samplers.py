@@ -9,7 +9,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from hardware import HOST, Platform
@@ -20,6 +19,7 @@ from trainer.backends.causal_lm import named_weights
 from trainer.backends.team import SAMPLERS
 from trainer.errors import RunError
 from trainer.inputs import load_inputs
+from trainer.rendezvous import Rendezvous
 from trainer.rollout.replicas import Replicas
 from trainer.rollout.routes import BroadcastRoute, HostRoute, SharedRoute
 from trainer.rollout.sampler import Request, Sampler, Sampling
@@ -109,14 +109,13 @@ def shared_bench(request, tiny_model, tmp_path_factory):
         return await create(ThreadWorker("sampler 0"), "sampler", SAMPLERS[engine], *arguments)
 
     loop = asyncio.new_event_loop()
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     with mock.patch.dict(os.environ, VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"):
         sampler = loop.run_until_complete(start())
     # Small buckets, so that tensors span them.
     routes = {
         "host": HostRoute([sampler], 20_000),
         "ipc": SharedRoute(sampler, 20_000),
-        "broadcast": BroadcastRoute([sampler], (store.host, store.port), 20_000),
+        "broadcast": BroadcastRoute([sampler], Rendezvous(tmp_path_factory.mktemp("store") / "store"), 20_000),
     }
     yield Bench(loop, Replicas([sampler], {}, True, Heartbeat(None)), models, platform, routes)
     loop.run_until_complete(sampler.call(Sampler.close))
