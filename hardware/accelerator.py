@@ -37,6 +37,9 @@ class Accelerator:
         self.module.set_device(index)
         return torch.device(self.name, index)
 
+    def describe(self) -> str:
+        return f"{self.module.get_device_name()} with {self.module.mem_get_info()[1] / 2**30:.0f} GiB"
+
     def peak_flops(self) -> float | None:
         return peak_by_name(self.module.get_device_name(), self.teraflops)
 

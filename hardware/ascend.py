@@ -36,6 +36,7 @@ class Ascend(Accelerator):
     ray_resource = "NPU"
     slurm_gres: str | None = "npu"
     slurm_sets_mask = False
+    usual_device_megabytes: int | None = 64 * 1024
     cache_variables: Sequence[str] = ("ASCEND_CACHE_PATH",)
     # Level 2 is documented, but has given fluent and wrong text. Level 1 keeps a copy of the weights on the host.
     sleep_level = 1

@@ -32,6 +32,7 @@ class Cpu:
     slurm_sets_mask = False
     default_cpus_per_device = 2
     default_megabytes_per_device = 4 * 1024
+    usual_device_megabytes: int | None = None
     cache_variables: Sequence[str] = ()
     sleep_level = 0
     vllm_options: Mapping[str, Any] = {"enforce_eager": True, "kv_cache_memory_bytes": KV_CACHE_BYTES}
@@ -85,6 +86,9 @@ class Cpu:
 
     def compile_obstacle(self) -> str | None:
         return None
+
+    def describe(self) -> str:
+        return f"worker on {os.uname().machine}"
 
     def peak_flops(self) -> float | None:
         return None

@@ -35,6 +35,7 @@ class Cuda(Accelerator):
     ray_resource = "GPU"
     slurm_gres: str | None = "gpu"
     slurm_sets_mask = True
+    usual_device_megabytes: int | None = 80 * 1024
     cache_variables: Sequence[str] = ("CUDA_CACHE_PATH", "FLASHINFER_WORKSPACE_BASE")
     sleep_level = 2
     vllm_options: Mapping[str, Any] = {}

@@ -48,6 +48,8 @@ class Platform(Protocol):
     """Whether Slurm tells a job which of the node's devices are its own."""
     default_cpus_per_device: int
     default_megabytes_per_device: int
+    usual_device_megabytes: int | None
+    """The device's own memory, which estimates assume unless the site gives it."""
     cache_variables: Sequence[str]
     """Variables that place the vendor's compile caches, which must be private to a job and a node."""
     sleep_level: int
@@ -88,6 +90,9 @@ class Platform(Protocol):
 
     def compile_obstacle(self) -> str | None:
         """What this machine lacks, where the platform would compile by default."""
+
+    def describe(self) -> str:
+        """The claimed device."""
 
     def peak_flops(self) -> float | None:
         """Of the claimed device in `compute_dtype`, by its maker; None for one that is not known."""

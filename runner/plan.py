@@ -102,9 +102,7 @@ def make_plan(job_file: Path, arguments: Sequence[str], site_file: Path | None, 
     if job and config:
         with faults.gather():
             resources = job.resources
-            placement = place(
-                config.rollout, PLATFORMS[resources.accelerator], resources.nodes, resources.devices_per_node
-            )
+            placement = place(config, PLATFORMS[resources.accelerator], resources.nodes, resources.devices_per_node)
         faults.add(*_job_faults(job, tree, job_file))
     faults.raise_any()
     assert job and config

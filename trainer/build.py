@@ -10,6 +10,7 @@ from pathlib import Path
 
 from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.losses import LOSSES
+from trainer.backends.doctor import Doctor
 from trainer.backends.export import export_model
 from trainer.backends.team import Hiring, Machines
 from trainer.checkpoint.saver import Saver
@@ -110,6 +111,10 @@ async def evaluate(config: Config, checkpoint: Checkpoint | None, machines: Mach
             await team.replicas.publish(0, team.policy.send_weights)
             validator = Validator(config, inputs, _environment(inputs, grader), team.replicas, stop)
             return validation_metrics(await validator.run(PoolState()))
+
+
+async def examine(config: Config, run: RunFolder, machines: Machines, stop: StopRequest) -> None:
+    await Doctor(Hiring(config, machines, frozenset(), Heartbeat(None), stop), run).examine()
 
 
 def export(checkpoint: Checkpoint, target: Path, dtype: str | None, trust_remote_code: bool) -> None:

@@ -74,6 +74,28 @@ def train(
         asyncio.new_event_loop().run_until_complete(work)
 
 
+@app.command(hidden=True)
+def doctor(
+    config_file: ConfigFile,
+    run_dir: Annotated[Path, typer.Option()],
+    accelerator: Accelerator = None,
+    devices: Devices = None,
+    nodes: int = 1,
+    ray_address: str | None = None,
+    attempt_dir: Path | None = None,
+) -> None:
+    """The nodes' part of `runner doctor`."""
+    attempt = AttemptFolder(attempt_dir) if attempt_dir else None
+    stop = StopRequest()
+    stop.listen(attempt.stop_file if attempt else None)
+    with _exit_code(attempt):
+        from trainer import build
+
+        machines = _machines(accelerator, nodes, devices, ray_address)
+        work = build.examine(load_config(config_file), RunFolder(run_dir.absolute()), machines, stop)
+        asyncio.new_event_loop().run_until_complete(stop.abandoning(work))
+
+
 @app.command("eval")
 def evaluate(
     config_file: ConfigFile,
@@ -173,7 +195,7 @@ def _exit_code(attempt: AttemptFolder | None = None) -> Iterator[None]:
 
 
 def main() -> None:
-    stream = sys.stdout if sys.argv[1:2] == ["train"] else sys.stderr
+    stream = sys.stdout if sys.argv[1:2] in (["train"], ["doctor"]) else sys.stderr
     handler = logging.StreamHandler(stream)
     handler.setFormatter(_Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("trainer")

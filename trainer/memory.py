@@ -4,11 +4,15 @@ from dataclasses import dataclass
 
 from trainer.config import Config
 from trainer.model_shape import ModelShape
+from trainer.placement import Placement
 
 CHUNK_LOGITS = 2**26
 """How many logits exist at a time: 256 MiB in fp32, or 441 tokens of Qwen3's vocabulary."""
 SHARED_MEMORY_UTILIZATION = 0.6
 """vLLM's share of a device on which the learner's weights and optimizer stay."""
+OWN_MEMORY_UTILIZATION = 0.9
+PROCESS_BYTES = 3 * 2**29
+"""An allowance for what no allocator counts: a process's context, kernels and communicators."""
 
 _PASS = "lower trainer.max_tokens_per_device, set trainer.gradient_checkpointing or trainer.offload, or add devices"
 _STATE = "add devices, or raise trainer.shard_devices"
@@ -29,6 +33,36 @@ _PHASES = {
 
 def out_of_memory_advice(method: str) -> str | None:
     return "while {}; {}".format(*_PHASES[method]) if method in _PHASES else None
+
+
+@dataclass(frozen=True)
+class Need:
+    """Of one device."""
+
+    phase: str
+    bytes: int
+    room: int
+    advice: str
+
+
+def estimate_needs(config: Config, shape: ModelShape, placement: Placement, capacity: int) -> list[Need]:
+    learner = learner_bytes(config, shape, len(placement.learner))
+    contexts = PROCESS_BYTES * (2 if placement.is_shared and placement.needs_ray else 1)
+    needs = [Need("training", learner.training + contexts, capacity, _PASS)]
+    if placement.engine == "vllm":
+        default = SHARED_MEMORY_UTILIZATION if placement.is_shared else OWN_MEMORY_UTILIZATION
+        options = {key.replace("-", "_"): value for key, value in config.rollout.vllm.items()}
+        share = options.get("gpu_memory_utilization")
+        budget = int(capacity * (share if isinstance(share, int | float) else default))
+        longest = 4 * shape.layers * shape.key_width * config.max_sequence_tokens
+        least = (2 * shape.parameters + longest) // config.rollout.tensor_parallel + 2 * PROCESS_BYTES
+        advice = "raise rollout.tensor_parallel or rollout.vllm.gpu_memory_utilization"
+        needs.append(Need("vLLM's weights and one longest sequence, within its share", least, budget, advice))
+        if placement.is_shared:
+            needs.append(
+                Need("vLLM's share beside the learner", budget + learner.resting + contexts, capacity, _BESIDE)
+            )
+    return needs
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from hardware import Platform
-from trainer.config.schema import RolloutConfig
+from trainer.config import Config
 from trainer.errors import Faults
 
 
@@ -29,8 +29,9 @@ class Placement:
         return self.engine == "vllm" or len(self.learner) > 1 or not self.is_shared
 
 
-def place(rollout: RolloutConfig, platform: Platform, nodes: int, devices_per_node: int) -> Placement:
+def place(config: Config, platform: Platform, nodes: int, devices_per_node: int) -> Placement:
     """The learner takes the first devices, and samplers with devices of their own the last."""
+    rollout = config.rollout
     engine = rollout.engine if rollout.engine != "auto" else "vllm" if platform.is_accelerator else "torch"
     slots = [Slot(node, device) for node in range(nodes) for device in range(devices_per_node)]
     count = len(slots) if rollout.devices == "shared" else rollout.devices
@@ -45,7 +46,10 @@ def place(rollout: RolloutConfig, platform: Platform, nodes: int, devices_per_no
         faults.add(f"rollout.tensor_parallel: {split} does not divide rollout.devices, {count}")
     if rollout.engine == "torch" and rollout.vllm:
         faults.add("rollout.vllm: does nothing with rollout.engine=torch; remove it, or set it to null")
+    own, learner = slots[-count:], slots if rollout.devices == "shared" else slots[:-count]
+    if len(learner) % (shard := config.trainer.shard_devices or 1):
+        faults.add(f"trainer.shard_devices: {shard} does not divide the learner's {len(learner)} devices")
+    if config.trainer.liger and not platform.is_accelerator:
+        faults.add("trainer.liger: Liger's kernels need an accelerator; set it to false")
     faults.raise_any()
-    own = slots[-count:]
-    learner = slots if rollout.devices == "shared" else slots[:-count]
     return Placement(engine, learner, [own[first : first + split] for first in range(0, count, split)])

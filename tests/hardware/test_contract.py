@@ -24,9 +24,10 @@ from tests.support.engines import (
     random_samples,
     start_engines,
 )
-from tests.support.task import ROOT, metrics_of, rows_of
+from tests.support.task import ROOT, metrics_of, rows_of, run_module, succeeded
 from tests.support.waiting import wait_for_step
 from trainer.algorithms.aggregation import Totals
+from trainer.findings import NODE_LINKS, read_findings
 from trainer.learner.objective import Objective
 from trainer.learner.ranks import Ranks
 
@@ -146,3 +147,14 @@ def test_a_run_learns_through_a_stop_and_exports_what_it_learned(platform, task,
     assert json.loads((run.model / "config.json").read_text())["dtype"] == platform.compute_dtype
     before, after = (AutoModelForCausalLM.from_pretrained(folder).lm_head.weight for folder in (tiny_model, run.model))
     assert 0.003 < (before - after).abs().max() < 0.1
+
+
+@pytest.mark.slow
+def test_the_doctor_passes_every_link(accelerator, task):
+    run = task.run()
+    run.path.mkdir(parents=True)
+    run.config_file.write_text(f"{{extends: {task.config_file}, model: {{path: ./tiny}}, rollout: {{engine: torch}}}}")
+    succeeded(
+        run_module("trainer", "doctor", run.config_file, f"--run-dir={run.path}", f"--accelerator={accelerator.name}")
+    )
+    assert [(own.link, own.fix) for own in read_findings(run)] == [(link, None) for link in NODE_LINKS]

@@ -4,8 +4,9 @@ import contextlib
 import importlib.util
 import logging
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from hardware import Platform
 from trainer.backends.fsdp import FsdpEngine
@@ -45,6 +46,17 @@ class Team:
 
 
 @dataclass(frozen=True)
+class Crew:
+    """Workers that hold nothing yet."""
+
+    placement: Placement
+    ranks: list[Worker]
+    seats: list[Seat]
+    replicas: list[Worker]
+    rendezvous: Rendezvous | None
+
+
+@dataclass(frozen=True)
 class Hiring:
     """What every worker is started with."""
 
@@ -57,8 +69,13 @@ class Hiring:
 
     @contextlib.asynccontextmanager
     async def team(self) -> AsyncIterator[Team]:
+        with self.crew() as crew:
+            yield await self.stop.abandoning(self._start(crew))
+
+    @contextlib.contextmanager
+    def crew(self) -> Iterator[Crew]:
         machines = self.machines
-        placement = place(self.config.rollout, machines.platform, machines.nodes, machines.devices_per_node)
+        placement = place(self.config, machines.platform, machines.nodes, machines.devices_per_node)
         if placement.engine == "vllm" and importlib.util.find_spec("vllm") is None:
             raise BadInput(f"rollout.engine: {sys.executable} has no vLLM; install it, or set rollout.engine=torch")
         log.info(
@@ -67,7 +84,7 @@ class Hiring:
             *("shared" if placement.is_shared else "separate", machines.platform.name),
         )
         if not placement.needs_ray:
-            yield await self.stop.abandoning(self._start(placement, lambda role, slot: ThreadWorker(role), None))
+            yield self._hire(placement, lambda role, slot: ThreadWorker(role), None)
             return
         from trainer.backends import ray_workers
 
@@ -78,57 +95,49 @@ class Hiring:
             )
             nodes = stack.enter_context(ray_workers.connect(address, machines.platform, devices))
             rendezvous = stack.enter_context(open_rendezvous(nodes[0].ip if len(nodes) > 1 else None))
-            yield await self.stop.abandoning(
-                self._start(placement, lambda role, slot: ray_workers.RayWorker(role, nodes[slot.node]), rendezvous)
-            )
+            yield self._hire(placement, lambda role, slot: ray_workers.RayWorker(role, nodes[slot.node]), rendezvous)
 
-    async def _start(
-        self, placement: Placement, hire: Callable[[str, Slot], Worker], rendezvous: Rendezvous | None
-    ) -> Team:
-        config, platform = self.config, self.machines.platform
-        ranks = [hire(f"learner rank {rank}", slot) for rank, slot in enumerate(placement.learner)]
-        replicas = [hire(f"sampler {index}", slots[0]) for index, slots in enumerate(placement.replicas)]
-        seats = [
-            Seat(platform, slot.device, rank, len(ranks), rendezvous) for rank, slot in enumerate(placement.learner)
-        ]
-        models: dict[str, Ranks] = {}
-        samplers: list[Remote[Sampler]] = []
+    async def start_model(self, crew: Crew, name: str) -> Ranks:
+        trainable = self.for_training and name == "policy"
+        engines: list[Remote[TrainEngine]] = await gather(
+            create(worker, name, FsdpEngine, self.config, seat, trainable, self.heartbeat)
+            for worker, seat in zip(crew.ranks, crew.seats, strict=True)
+        )
+        model = Ranks(engines, self.config.trainer.max_tokens_per_device)
+        await model.release_memory()
+        self.heartbeat.beat()
+        return model
 
-        async def start_learner() -> None:
-            has_reference = self.for_training and config.algorithm.kl.coefficient > 0
-            for name in ["policy", *["reference"] * has_reference]:
-                trainable = self.for_training and name == "policy"
-                engines: list[Remote[TrainEngine]] = await gather(
-                    create(worker, name, FsdpEngine, config, seat, trainable, self.heartbeat)
-                    for worker, seat in zip(ranks, seats, strict=True)
-                )
-                models[name] = Ranks(engines, config.trainer.max_tokens_per_device)
-                await models[name].release_memory()
-                self.heartbeat.beat()
+    async def start_samplers(self, crew: Crew) -> Replicas:
+        config, placement, platform = self.config, crew.placement, self.machines.platform
+        factory = SAMPLERS[placement.engine]
+        samplers = await gather(
+            create(worker, "sampler", factory, config, platform, [slot.device for slot in slots], self.end_tokens)
+            for worker, slots in zip(crew.replicas, placement.replicas, strict=True)
+        )
+        self.heartbeat.beat()
+        routes = plan_routes(samplers, placement, crew.rendezvous, config.rollout.weight_transfer == "host")
+        return Replicas(samplers, routes, placement.is_shared, self.heartbeat)
 
-        async def start_samplers() -> None:
-            factory = SAMPLERS[placement.engine]
-            samplers[:] = await gather(
-                create(
-                    worker,
-                    "sampler",
-                    factory,
-                    config,
-                    platform,
-                    [slot.device for slot in slots],
-                    self.end_tokens,
-                )
-                for worker, slots in zip(replicas, placement.replicas, strict=True)
-            )
-            self.heartbeat.beat()
+    def _hire(self, placement: Placement, hire: Callable[[str, Slot], Worker], rendezvous: Rendezvous | None) -> Crew:
+        slots = list(enumerate(placement.learner))
+        return Crew(
+            placement,
+            [hire(f"learner rank {rank}", slot) for rank, slot in slots],
+            [Seat(self.machines.platform, slot.device, rank, len(slots), rendezvous) for rank, slot in slots],
+            [hire(f"sampler {index}", own[0]) for index, own in enumerate(placement.replicas)],
+            rendezvous,
+        )
+
+    async def _start(self, crew: Crew) -> Team:
+        async def start_learner() -> tuple[Ranks, Ranks | None]:
+            policy = await self.start_model(crew, "policy")
+            has_reference = self.for_training and self.config.algorithm.kl.coefficient > 0
+            return policy, await self.start_model(crew, "reference") if has_reference else None
 
         # Loading a model changes the state of its whole process, and vLLM measures its device as it starts.
-        if not placement.needs_ray or (placement.is_shared and platform.is_accelerator):
-            await start_learner()
-            await start_samplers()
-        else:
-            await gather([start_learner(), start_samplers()])
-        routes = plan_routes(samplers, placement, rendezvous, config.rollout.weight_transfer == "host")
-        return Team(
-            models["policy"], models.get("reference"), Replicas(samplers, routes, placement.is_shared, self.heartbeat)
-        )
+        if not crew.placement.needs_ray or (crew.placement.is_shared and self.machines.platform.is_accelerator):
+            return Team(*await start_learner(), await self.start_samplers(crew))
+        starts: list[Awaitable[Any]] = [start_learner(), self.start_samplers(crew)]
+        (policy, reference), replicas = await gather(starts)
+        return Team(policy, reference, replicas)
