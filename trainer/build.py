@@ -33,7 +33,7 @@ from trainer.rollout.sampler import Sampling
 from trainer.run_folder import RunFolder, write_json
 from trainer.seeds import derive_seed
 from trainer.stop import Heartbeat, StopRequest
-from trainer.tracker import Tracker
+from trainer.trackers import TrackedRun, open_trackers
 from trainer.validation import Validator, validation_metrics
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,9 @@ async def train(
             await team.policy.require_shared(staging.path)
             if checkpoint and checkpoint.weights_path:
                 await stop.abandoning(team.policy.load(checkpoint.weights_path))
-            trackers = [Tracker(config, run, progress.run_id) for _ in set(config.logging.trackers)]
+            next_step = progress.step + progress.is_logged
+            tracked = TrackedRun(run, config, progress.run_id, record.get("sweep"), next_step)
+            trackers = stack.enter_context(open_trackers(tracked))
             journal = stack.enter_context(contextlib.closing(Journal(config.logging, staging, inputs, trackers, steps)))
             saver = Saver(config, staging, team.policy, machines.platform.compute_dtype, progress, checkpoint)
             environment = _environment(inputs, grader)

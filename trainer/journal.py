@@ -4,19 +4,17 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterator, Sequence
-from itertools import islice
-from typing import Any
+from bisect import bisect_left
+from collections.abc import Sequence
 
 from trainer.checkpoint.staging import Staging
 from trainer.config.schema import LoggingConfig
+from trainer.data import PromptSet
+from trainer.history import ROLLOUTS, VALIDATION, Response, response_steps, responses_file
 from trainer.inputs import Inputs
 from trainer.progress import Metrics
-from trainer.run_folder import list_folder, step_name
-from trainer.tracker import Tracker
-from trainer.types import Group
-
-ROLLOUTS, VALIDATION = "rollouts", "validation"
+from trainer.trackers import Tracker
+from trainer.types import Group, Trajectory
 
 _CONSOLE = {
     "critic/score/mean": "reward {:.3f}",
@@ -56,37 +54,43 @@ class Journal:
             tracker.log(step, metrics)
 
     def write_rollouts(self, step: int, groups: Sequence[Group]) -> None:
-        self._write(ROLLOUTS, step, list(self._responses(groups)))
+        """Whole groups first, since a response is judged against its group."""
+        kept = [(group.row, own) for group in groups for own in group.trajectories][: self._rollouts]
+        self._write(ROLLOUTS, step, [self._describe(self._inputs.train, row, own) for row, own in kept])
 
     def write_validation(self, step: int, by_set: dict[str, list[Group]]) -> None:
-        lines = [{"set": name, **line} for name, groups in by_set.items() for line in self._responses(groups)]
+        """Of each set, one response to each prompt before a second to any."""
+        lines = []
+        for name, groups in by_set.items():
+            places = sorted((turn, at) for at, group in enumerate(groups) for turn in range(len(group.trajectories)))
+            for at, turn in sorted((at, turn) for turn, at in places[: self._rollouts]):
+                prompts, group = self._inputs.validation[name], groups[at]
+                lines.append({"set": name, **self._describe(prompts, group.row, group.trajectories[turn])})
         self._write(VALIDATION, step, lines)
 
     def close(self) -> None:
         self._metrics.close()
-        for tracker in self._trackers:
-            tracker.close()
 
-    def _responses(self, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
-        pairs = ((group, trajectory) for group in groups for trajectory in group.trajectories)
-        for group, trajectory in islice(pairs, self._rollouts):
-            score = trajectory.verdict
-            own = {
-                "row": group.row,
-                "prompt": self._inputs.tokenizer.decode(trajectory.token_ids[: trajectory.prompt_length].tolist()),
-                "response": self._inputs.response_text(trajectory.response_ids),
-                "reward": score.reward,
-                "score": score.value,
-                "response_tokens": trajectory.response_length,
-                "truncated": trajectory.finish == "length",
-                "timed_out": score.timed_out,
-            }
-            yield own | {name: value for name, value in score.fields.items() if name not in own}
+    def _describe(self, data: PromptSet, row: int, trajectory: Trajectory) -> Response:
+        score = trajectory.verdict
+        own = {
+            "row": row,
+            "prompt": self._inputs.tokenizer.decode(trajectory.token_ids[: trajectory.prompt_length].tolist()),
+            "response": self._inputs.response_text(trajectory.response_ids),
+            "ground_truth": _ground_truth(data, row),
+            "reward": score.reward,
+            "score": score.value,
+            "response_tokens": trajectory.response_length,
+            "truncated": trajectory.finish == "length",
+            "timed_out": score.timed_out,
+        }
+        return own | {name: value for name, value in score.fields.items() if name not in own}
 
-    def _write(self, folder: str, step: int, lines: list[dict[str, Any]]) -> None:
+    def _write(self, folder: str, step: int, lines: list[Response]) -> None:
         if lines:
-            file = self._staging.run.path / folder / f"{step_name(step)}.jsonl"
-            self._staging.write(file, "".join(json.dumps(line) + "\n" for line in lines))
+            # A ground truth from Parquet may be a date or a decimal.
+            text = "".join(json.dumps(line, default=str) + "\n" for line in lines)
+            self._staging.write(responses_file(self._staging.run, folder, step), text)
 
 
 def rewind_journal(staging: Staging, trained_step: int, is_logged: bool) -> None:
@@ -95,10 +99,9 @@ def rewind_journal(staging: Staging, trained_step: int, is_logged: bool) -> None
     lines = run.metrics_file.read_text(errors="replace").splitlines(keepends=True) if run.metrics_file.exists() else []
     staging.write(run.metrics_file, "".join(line for line in lines if _step_of(line) <= last_logged))
     for folder, last in ((ROLLOUTS, trained_step), (VALIDATION, last_logged)):
-        for file in list_folder(run.path / folder):
-            number = file.stem.removeprefix("step-")
-            if number.isdecimal() and int(number) > last:
-                staging.withdraw(file).unlink()
+        for step in response_steps(run, folder):
+            if step > last:
+                staging.withdraw(responses_file(run, folder, step)).unlink()
 
 
 def console_line(step: int, steps: int, metrics: Metrics) -> str:
@@ -112,6 +115,12 @@ def console_line(step: int, steps: int, metrics: Metrics) -> str:
         if key.startswith("val-core/") and "/acc/mean@" in key:
             parts.append(f"{key.split('/')[1]} accuracy {value:.3f}")
     return "  ".join(parts)
+
+
+def _ground_truth(data: PromptSet, row: int) -> object:
+    """None if the row is gone: a batch that is half trained outlives an accepted change of the data."""
+    at = bisect_left(data.prompts, row, key=lambda prompt: prompt.row)
+    return next((prompt.ground_truth for prompt in data.prompts[at : at + 1] if prompt.row == row), None)
 
 
 def _step_of(line: str) -> float:

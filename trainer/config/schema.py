@@ -257,12 +257,12 @@ class CheckpointConfig(Section):
 
 
 class LoggingConfig(Section):
-    trackers: Many[Literal["wandb"]] = Field(default_factory=list)
-    """Where metrics go besides `metrics.jsonl`."""
+    trackers: Many[Literal["wandb", "tensorboard"]] = Field(default_factory=list)
+    """Where metrics go besides `metrics.jsonl`: `wandb`, `tensorboard`, or both."""
     project: str = "baton"
-    """The tracker's project."""
+    """wandb's project."""
     rollouts_per_step: Literal["all"] | int = 8
-    """How many responses of each step are written to `rollouts/`, or `all`."""
+    """How many responses of each step, and of each validation set, are kept to be read, or `all`."""
 
     @field_validator("rollouts_per_step", mode="plain")
     @classmethod
