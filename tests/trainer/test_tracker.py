@@ -156,6 +156,13 @@ def test_a_failing_tracker_stops_neither_training_nor_the_other_and_its_error_qu
     assert "$SOME_TOKEN" in caplog.text and "mistaken-secret" not in caplog.text
 
 
+def test_wandb_can_be_switched_off_from_the_environment(tracked, monkeypatch, caplog):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    attempt(tracked, [1])
+    assert "wandb is off, since WANDB_MODE is disabled" in caplog.text
+    assert list(tracked.folder.path.rglob("*.wandb")) == []
+
+
 def test_a_silent_tracker_does_not_hold_up_a_stop(tracked, monkeypatch, caplog):
     released = threading.Event()
     monkeypatch.setitem(tracker.DESTINATIONS, "wandb", lambda run: released.wait())

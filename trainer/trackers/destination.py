@@ -13,6 +13,10 @@ Ending = Literal["finished", "stopped", "failed"]
 SAMPLE_COLUMNS = ("set", "row", "prompt", "response", "pred", "ground_truth", "score")
 
 
+class SwitchedOff(Exception):
+    """The user has switched the library off by its own means."""
+
+
 @dataclass(frozen=True)
 class TrackedRun:
     folder: RunFolder

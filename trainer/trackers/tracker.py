@@ -11,7 +11,7 @@ from itertools import islice
 
 from trainer.errors import Stopped
 from trainer.history import VALIDATION, read_metrics, read_responses
-from trainer.trackers.destination import Destination, Ending, TrackedRun
+from trainer.trackers.destination import Destination, Ending, SwitchedOff, TrackedRun
 from trainer.trackers.tensorboard_events import TensorBoardEvents
 from trainer.trackers.wandb_run import WandbRun
 
@@ -52,6 +52,8 @@ class Tracker:
             while not isinstance(message := self._inbox.get(), str):
                 self._send(destination, *message)
             destination.close(message)
+        except SwitchedOff as reason:
+            log.info("%s is off, since %s.", self._name, reason)
         except Exception as error:  # noqa: BLE001 (training goes on, whatever it was)
             cause = _without_secrets(f"{type(error).__name__}: {error}")
             log.warning("%s failed, and the run goes on without it: %s", self._name, cause)

@@ -15,7 +15,7 @@ from typing import Any
 
 from trainer.history import Response
 from trainer.run_folder import write_file
-from trainer.trackers.destination import SAMPLE_COLUMNS, Ending, TrackedRun, sample_row
+from trainer.trackers.destination import SAMPLE_COLUMNS, Ending, SwitchedOff, TrackedRun, sample_row
 
 PROBE_SECONDS, CONNECT_SECONDS = 5.0, 30.0
 FLUSH_SECONDS = 1.0
@@ -36,7 +36,10 @@ class WandbRun:
         os.environ.setdefault("WANDB_CACHE_DIR", str(folder / "cache"))
         import wandb
 
-        obstacle = _obstacle(wandb.setup().settings)
+        settings = wandb.setup().settings
+        if settings.mode == "disabled":
+            raise SwitchedOff("WANDB_MODE is disabled")
+        obstacle = _obstacle(settings)
         if obstacle is None:
             try:
                 self._run = _start(run, "online")
@@ -103,7 +106,7 @@ def _start(run: TrackedRun, mode: Any) -> Any:
 def _obstacle(settings: Any) -> str | None:
     """Why the run must be offline. Without a key, nothing is sent anywhere."""
     server = urllib.parse.urlsplit(settings.base_url)
-    if settings.mode in ("offline", "dryrun", "disabled"):
+    if settings.mode in ("offline", "dryrun"):
         return f"its mode is {settings.mode} (WANDB_MODE)"
     if not (settings.api_key or settings.identity_token_file or _has_logged_in(server.netloc)):
         return "it has no key (export WANDB_API_KEY, or run `wandb login`)"
