@@ -15,6 +15,7 @@ from runner.launch import Submission
 from runner.logs import LogReader, plain
 from runner.plan import Plan, find_site, has_slurm, load_site, make_plan, output_folder
 from runner.registry import find_run, find_runs, known_runs
+from runner.report.commands import COMMANDS as REPORT_COMMANDS
 from runner.status import read_statuses
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, BadInput, Faults, RunError
 from trainer.run_folder import RunFolder
@@ -204,6 +205,10 @@ def cancel(runs: Annotated[list[str], typer.Argument(metavar="RUN...")], site: S
         if entry.is_live:
             cancel_run(entry)
         print(f"{entry.run.path.name} is {'cancelled' if entry.is_live else f'{entry.state} already'}.")
+
+
+for command in REPORT_COMMANDS:
+    app.command()(command)
 
 
 def _output(site: Path | None) -> Path:

@@ -1,0 +1,1 @@
+"""Compares runs, and shows what they sampled."""

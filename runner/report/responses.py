@@ -1,0 +1,67 @@
+"""A step's sampled responses, each with the answer that was extracted and its score."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from runner.report.comparison import nearest_steps
+from runner.report.text import count, one_line, shorten, visible
+from trainer.errors import BadInput
+from trainer.history import ROLLOUTS, VALIDATION, Response, field_text, read_responses, response_steps, responses_file
+from trainer.run_folder import RunFolder
+
+MAX_TRUTH_CHARACTERS = 200
+
+_SHOWN_ELSEWHERE = {"set", "row", "prompt", "response", "score", "reward", "pred", "ground_truth", "response_tokens"}
+_FLAGS = {"truncated": "cut off at the limit", "timed_out": "grading timed out"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    source: str
+    prompt: str
+    response: str
+    verdict: dict[str, str]
+
+    @classmethod
+    def of(cls, line: Response) -> "Sample":
+        verdict = {"score": _number(line.get("score"))}
+        if line.get("reward") != line.get("score"):
+            verdict["after penalty"] = _number(line.get("reward"))
+        if "pred" in line:
+            verdict["answer"] = "none found" if line["pred"] is None else field_text(line["pred"])
+        if line.get("ground_truth") is not None:
+            verdict["expected"] = shorten(field_text(line["ground_truth"]), MAX_TRUTH_CHARACTERS)
+        verdict |= {key: _number(line[key]) for key in line if key not in _SHOWN_ELSEWHERE and key not in _FLAGS}
+        flags = (text for key, text in _FLAGS.items() if line.get(key))
+        verdict["tokens"] = ", ".join([_number(line.get("response_tokens")), *flags])
+        source = f"{line.get('set', 'training')} row {line['row']}"
+        return cls(source, str(line.get("prompt", "")), str(line.get("response", "")), verdict)
+
+
+def response_lines(run: RunFolder, step: int | None, is_validation: bool) -> Iterator[str]:
+    """For a terminal. Sampled text has a bar before each line, so that it can't pose as a verdict."""
+    folder, kind = (VALIDATION, "validation") if is_validation else (ROLLOUTS, "training")
+    steps = response_steps(run, folder)
+    if not steps:
+        need = "a validation of validation.sets" if is_validation else "a training step"
+        raise BadInput(
+            f"{run.path} has no {kind} responses; they are kept after {need}, if logging.rollouts_per_step is above 0"
+        )
+    step = steps[-1] if step is None else step
+    if step not in steps:
+        raise BadInput(f"--step: {run.path} has no {kind} responses of step {step}; {nearest_steps(step, steps)}")
+    samples = [Sample.of(line) for line in read_responses(run, folder, step)]
+    yield one_line(f"Step {step}: {count(len(samples), f'{kind} response')}, from {responses_file(run, folder, step)}")
+    for before, sample in zip([None, *samples], samples, strict=False):
+        if before is None or (before.source, before.prompt) != (sample.source, sample.prompt):
+            yield from ("", one_line(f"=== {sample.source}"), *_quoted(sample.prompt, ">"))
+        yield from ("", one_line("--- " + "   ".join(f"{key}: {value}" for key, value in sample.verdict.items())))
+        yield from _quoted(sample.response, "|")
+
+
+def _quoted(text: str, bar: str) -> Iterator[str]:
+    return (f"{bar} {line}" for line in visible(text).split("\n"))
+
+
+def _number(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else field_text(value)

@@ -1,0 +1,69 @@
+"""Reads what a comparison needs from each run's folder."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.attempts import Attempt, read_attempts
+from runner.report.settings import Settings, run_settings
+from runner.status import Status, read_statuses
+from trainer.errors import Faults
+from trainer.history import read_metrics
+from trainer.run_folder import RunFolder
+
+Curve = Mapping[int, float]
+"""By step."""
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    name: str
+    """Unique among those compared."""
+    status: Status
+    settings: Settings
+    curves: Mapping[str, Curve]
+    """Has every metric's name, but values only for those that were wanted."""
+    attempts: Sequence[Attempt]
+    changes: Sequence[tuple[int, str]]
+    """Settings that were changed on the way, each with its step."""
+
+    def curve(self, metric: str) -> Curve:
+        return self.curves.get(metric, {})
+
+    @property
+    def restart_steps(self) -> list[int]:
+        return [attempt.start_step for attempt in self.attempts[1:]]
+
+
+def read_runs(folders: Sequence[RunFolder], is_wanted: Callable[[str], bool]) -> list[Run]:
+    folders = list({folder.path.resolve(): folder for folder in folders}.values())
+    faults, runs = Faults(), []
+    for name, status in zip(_names([folder.path for folder in folders]), read_statuses(folders), strict=True):
+        folder = status.run
+        with faults.gather():
+            changes = [(entry["step"], text) for entry in folder.read_record()["changes"] for text in entry["changes"]]
+            curves = _curves(folder, is_wanted)
+            runs.append(Run(name, status, run_settings(folder), curves, read_attempts(folder), changes))
+    faults.raise_any()
+    return runs
+
+
+def _curves(folder: RunFolder, is_wanted: Callable[[str], bool]) -> dict[str, dict[int, float]]:
+    curves: dict[str, dict[int, float]] = {}
+    wanted: list[str] = []
+    for step, metrics in read_metrics(folder):
+        for name in sorted(metrics.keys() - curves.keys()):
+            curves[name] = {}
+            wanted += [name] if is_wanted(name) else []
+        for name in wanted:
+            if name in metrics:
+                curves[name][step] = metrics[name]
+    return curves
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """The folders' own names, with as many parents as it takes to tell them apart."""
+    depth = 1
+    while len({path.parts[-depth:] for path in paths}) < len(paths):
+        depth += 1
+    return [str(Path(*path.parts[-depth:])) for path in paths]

@@ -1,0 +1,40 @@
+import shutil
+
+from runner.freeze import UserCode, freeze_data
+from trainer.config.yaml_text import dump_yaml
+from trainer.opening import open_run
+
+
+def test_files_are_compared_once_resolved(baton, write_run, tmp_path):
+    (tmp_path / "same.yaml").write_text("extends: config.yaml\noptim: {lr: 0.000001}\n")
+    (tmp_path / "one.yaml").write_text("config: config.yaml\n")
+    (tmp_path / "two.yaml").write_text("config: same.yaml\nset: {reward.kwargs.x: 1}\nresources: {nodes: 2}\n")
+    assert baton("diff", "config.yaml", "same.yaml") == "Their configs are the same.\n"
+    assert baton("diff", "one.yaml", "two.yaml") == "reward.kwargs.x: null -> 1\nresources.nodes: 1 -> 2\n"
+    assert baton("diff", "two.yaml", "config.yaml") == "reward.kwargs.x: 1 -> null\n"
+    write_run("a", "seed=5")
+    assert baton("diff", "a", "one.yaml") == "seed: 5 -> 1\n"
+
+
+def test_frozen_copies_equal_their_origins_and_an_edit_shows(baton, task):
+    run, config = task.run(), task.config(task.validation)
+    frozen = run.path / "frozen"
+    open_run(run, freeze_data(UserCode.find([], config).freeze(config, frozen), frozen), False)
+    (task.folder / "own.yaml").write_text(dump_yaml(config.model_dump(mode="json")))
+    assert baton("diff", run.path, task.folder / "own.yaml") == "Their configs are the same.\n"
+
+    edited = shutil.copytree(task.folder, task.folder.with_name("edited"))
+    (edited / "reward.py").write_text("def compute_score(solution_str): return 1")
+    keys = [line.partition(":")[0] for line in baton("diff", task.config_file, edited / "tiny.yaml").splitlines()]
+    assert keys == ["reward.function"]
+
+
+def test_a_downloaded_model_equals_its_name_on_the_hub(baton, write_run):
+    write_run("a", "model.path=/cache/hub/models--org--model/snapshots/0a1b")
+    assert baton("diff", "a", "config.yaml") == "Their configs are the same.\n"
+
+
+def test_the_faults_of_both_sides_are_named(baton, tmp_path):
+    (tmp_path / "bad.yaml").write_text("model: {pth: a/b}\n")
+    printed = baton("diff", "bad.yaml", "missing.yaml", code=2)
+    assert "bad.yaml:1: model.pth: unknown key" in printed and "missing.yaml: no such file" in printed
