@@ -1,7 +1,6 @@
 import shutil
 
-from runner.freeze import UserCode, freeze_data
-from trainer.config.yaml_text import dump_yaml
+from tests.support.task import Task
 from trainer.opening import open_run
 
 
@@ -16,17 +15,15 @@ def test_files_are_compared_once_resolved(baton, write_run, tmp_path):
     assert baton("diff", "a", "one.yaml") == "seed: 5 -> 1\n"
 
 
-def test_frozen_copies_equal_their_origins_and_an_edit_shows(baton, task):
-    run, config = task.run(), task.config(task.validation)
-    frozen = run.path / "frozen"
-    open_run(run, freeze_data(UserCode.find([], config).freeze(config, frozen), frozen), False)
-    (task.folder / "own.yaml").write_text(dump_yaml(config.model_dump(mode="json")))
-    assert baton("diff", run.path, task.folder / "own.yaml") == "Their configs are the same.\n"
-
-    edited = shutil.copytree(task.folder, task.folder.with_name("edited"))
-    (edited / "reward.py").write_text("def compute_score(solution_str): return 1")
-    keys = [line.partition(":")[0] for line in baton("diff", task.config_file, edited / "tiny.yaml").splitlines()]
-    assert keys == ["reward.function"]
+def test_copies_equal_their_origins_and_an_edit_shows_also_once_the_copies_are_gone(baton, task, tmp_path):
+    copy, run = Task(shutil.copytree(task.folder, tmp_path / "copy")), task.run()
+    open_run(run, copy.config(), False)
+    shutil.rmtree(copy.folder)
+    assert baton("diff", run.path, task.job_file) == "Their configs are the same.\n"
+    (task.folder / "reward.py").write_text("def compute_score(solution_str): return 1")
+    assert [line.partition(":")[0] for line in baton("diff", run.path, task.job_file).splitlines()] == [
+        "reward.function"
+    ]
 
 
 def test_a_downloaded_model_equals_its_name_on_the_hub(baton, write_run):
