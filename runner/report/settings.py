@@ -86,11 +86,14 @@ def run_settings(run: RunFolder) -> Settings:
 
 def file_settings(file: Path, site_file: Path | None) -> Settings:
     """Of a job or a config, without a download."""
-    plan = make_plan(file, (), site_file, False) if "config" in read_yaml(file) else None
+    written = read_yaml(file)
+    plan = make_plan(file, (), site_file, False) if "config" in written else None
     config = plan.config if plan else load_config(file)
     by_key = dict(_flatten(config.model_dump(mode="json")))
     for kind, key, references in _sources(config):
         by_key[key] = _files(references, [_contents(kind, own) for own in references])
+    # A plan is of the job without its sweep, so the axes are compared as they are written.
+    by_key |= _flatten({"sweep": written.get("sweep") or {}})
     code = UserCode.find(plan.job.code, config).identity() if plan else {}
     return _assemble(by_key, plan.job if plan else None, code)
 
