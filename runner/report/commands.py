@@ -64,7 +64,7 @@ def report(
 
 def diff(a: Side, b: Side, site: Site = None) -> None:
     """Show how two runs, jobs or configs differ once they are resolved. Files count by their contents."""
-    from runner.report.settings import differing, file_settings, run_settings
+    from runner.report.settings import differing, file_settings, read_contents, run_settings
 
     faults, sides = Faults(), []
     for reference in (a, b):
@@ -73,7 +73,7 @@ def diff(a: Side, b: Side, site: Site = None) -> None:
             if file.is_file():
                 sides.append(file_settings(file, find_site(site)))
             else:
-                sides.append(run_settings(_run_or_no_file(reference, site)))
+                sides.append(run_settings(_run_or_no_file(reference, site), read_contents))
     faults.raise_any()
     differences = differing(sides)
     for key, (old, new) in differences.items():

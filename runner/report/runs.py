@@ -1,11 +1,12 @@
 """Reads what a comparison needs from each run's folder."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from runner.attempts import Attempt, read_attempts
-from runner.report.settings import Settings, run_settings
+from runner.report.settings import Settings, read_contents, run_settings
 from runner.status import Status, read_statuses
 from trainer.errors import Faults
 from trainer.history import read_metrics
@@ -37,13 +38,13 @@ class Run:
 
 def read_runs(folders: Sequence[RunFolder], is_wanted: Callable[[str], bool]) -> list[Run]:
     folders = list({folder.path.resolve(): folder for folder in folders}.values())
-    faults, runs = Faults(), []
+    faults, runs, read = Faults(), [], functools.cache(read_contents)
     for name, status in zip(_names([folder.path for folder in folders]), read_statuses(folders), strict=True):
         folder = status.run
         with faults.gather():
             changes = [(entry["step"], text) for entry in folder.read_record()["changes"] for text in entry["changes"]]
             curves = _curves(folder, is_wanted)
-            runs.append(Run(name, status, run_settings(folder), curves, read_attempts(folder), changes))
+            runs.append(Run(name, status, run_settings(folder, read), curves, read_attempts(folder), changes))
     faults.raise_any()
     return runs
 

@@ -1,10 +1,9 @@
 """The resolved settings of a run, a job or a config by dotted key, and the keys in which several differ."""
 
-import functools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -66,7 +65,8 @@ class Settings:
         return self.by_key.get(key, None if is_unknown else UNSET)
 
 
-def run_settings(run: RunFolder) -> Settings:
+def run_settings(run: RunFolder, read: Callable[[Kind, str], str | None]) -> Settings:
+    """`read` is `read_contents`, which a caller with many runs has cached."""
     record, config = run.read_record(), _read_resolved(run.config_file, Config)
     origins = record.get("origins", {})
     by_key = dict(_flatten(config.model_dump(mode="json")))
@@ -79,7 +79,7 @@ def run_settings(run: RunFolder) -> Settings:
             contents = [_recorded_contents(kind, own) for own in (recorded if kind == "data" else [recorded])]
             by_key[key] = _files(names, contents)
         else:
-            by_key[key] = _files(names, [_contents(kind, own) for own in references])
+            by_key[key] = _files(names, [read(kind, own) for own in references])
     job = _read_resolved(job_file(run), Job) if job_file(run).is_file() else None
     return _assemble(by_key, job, record.get("code", {}))
 
@@ -91,7 +91,7 @@ def file_settings(file: Path, site_file: Path | None) -> Settings:
     config = plan.config if plan else load_config(file)
     by_key = dict(_flatten(config.model_dump(mode="json")))
     for kind, key, references in _sources(config):
-        by_key[key] = _files(references, [_contents(kind, own) for own in references])
+        by_key[key] = _files(references, [read_contents(kind, own) for own in references])
     # A plan is of the job without its sweep, so the axes are compared as they are written.
     by_key |= _flatten({"sweep": written.get("sweep") or {}})
     code = UserCode.find(plan.job.code, config).identity() if plan else {}
@@ -155,9 +155,8 @@ def _recorded_contents(kind: Kind, description: str) -> str:
     return f"{words[0]} {words[-1]}" if kind == "code" else words[-1]
 
 
-@functools.cache
-def _contents(kind: Kind, reference: str) -> str | None:
-    """In the same form, of files as they are now. None for what is on the hub, or gone."""
+def read_contents(kind: Kind, reference: str) -> str | None:
+    """In the form of `_recorded_contents`, of files as they are now. None for what is on the hub, or gone."""
     if not Path(reference).is_absolute():
         return reference if reference.startswith(GENERATED_DATA) else None
     try:
