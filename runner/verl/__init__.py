@@ -1,0 +1,1 @@
+"""Converts a verl recipe into a job and a config."""
