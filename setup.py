@@ -10,6 +10,6 @@ EXAMPLES = {f"runner.shipped.{folder}": folder for folder in ("jobs", "configs")
 setup(
     packages=[*find_packages(include=["hardware*", "runner*", "trainer*"]), *EXAMPLES],
     package_dir=EXAMPLES,
-    package_data={"": ["*.yaml"], **{package: ["**/*"] for package in EXAMPLES}},
+    package_data={"": ["*.yaml", "*.html"], **{package: ["**/*"] for package in EXAMPLES}},
     include_package_data=False,
 )

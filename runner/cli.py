@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from runner.examples import init
 from runner.launch import Submission
 from runner.logs import LogReader, plain
 from runner.plan import Plan, find_site, has_slurm, load_site, make_plan, output_folder
 from runner.registry import find_run, find_runs, known_runs
 from runner.report.commands import COMMANDS as REPORT_COMMANDS
 from runner.status import read_statuses
+from runner.verl.command import import_verl
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, BadInput, Faults, RunError
 from trainer.run_folder import RunFolder
 
@@ -209,6 +211,8 @@ def cancel(runs: Annotated[list[str], typer.Argument(metavar="RUN...")], site: S
 
 for command in REPORT_COMMANDS:
     app.command()(command)
+app.command()(init)
+app.command()(import_verl)
 
 
 def _output(site: Path | None) -> Path:

@@ -1,0 +1,51 @@
+"""The `import-verl` command."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainer.errors import BadInput
+
+_SAYS_NOTHING = ("config", "overrides", "hydra", "stdin")
+
+
+def import_verl(
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE",
+            help="A shell recipe, a list of KEY=VALUE overrides, a Hydra YAML, or a config that wandb exported.",
+            show_default=False,
+        ),
+    ],
+    name: Annotated[str | None, typer.Option(help="Of the two files and the run; by default FILE's.")] = None,
+) -> None:
+    """Convert a verl recipe into jobs/NAME.yaml and configs/NAME.yaml, and list what doesn't carry over.
+
+    A script is read, never run. It sees your exported variables, as it would under bash.
+    """
+    from runner.verl import report, writing
+    from runner.verl.conversion import convert
+    from runner.verl.reading import read_recipe
+    from runner.verl.values import run_name
+
+    if name is not None and run_name(name) != name:
+        raise BadInput("--name: a name is made of letters, digits and `_.,=+-`, and starts and ends with none of those")
+    try:
+        recipe = read_recipe(file)
+        conversion = convert(recipe)
+    except RecursionError:
+        raise BadInput(f"{file}: nested too deeply, or it refers to itself; import its overrides alone") from None
+    stem = name or (file.stem not in _SAYS_NOTHING and run_name(file.stem)) or conversion.values.get("name") or "verl"
+    values = conversion.values | {"name": name or conversion.values.get("name") or stem}
+    job, config = Path("jobs", f"{stem}.yaml"), Path("configs", f"{stem}.yaml")
+    differences = list(report.what_differs(conversion, recipe))
+    head = [*differences, *report.what_is_open(conversion)]
+    writing.write_new(writing.file_texts(values, recipe.folder, job, config, head))
+    to_do = list(report.what_is_open(conversion, writing.faults_of(job, list(conversion.open))))
+    print(*report.what_went_well(conversion, recipe, values), *differences, *to_do, sep="\n")
+    print(
+        f"Wrote {job} and {config}. {'After that' if to_do else 'Next'}: python -m runner check {shlex.quote(str(job))}"
+    )

@@ -1,0 +1,232 @@
+# What Baton knows of verl's keys, from 0.2 to 0.9.1. mapping.py says how the supported ones are carried.
+
+# Other names of a key or a section. They apply in turn.
+renamed:
+  actor_rollout_ref.actor.optim.clip_grad: actor_rollout_ref.actor.grad_clip
+  actor_rollout_ref.actor.optim.warmup_style: actor_rollout_ref.actor.optim.lr_scheduler_type
+  actor_rollout_ref.actor.optim.lr_decay_style: actor_rollout_ref.actor.optim.lr_scheduler_type
+  actor_rollout_ref.actor.fsdp_config.use_torch_compile: actor_rollout_ref.actor.use_torch_compile
+  actor_rollout_ref.actor.use_fused_kernels: actor_rollout_ref.model.use_fused_kernels
+  actor_rollout_ref.rollout.multi_turn.max_turns: actor_rollout_ref.rollout.multi_turn.max_assistant_turns
+  data.trust_remote_code: actor_rollout_ref.model.trust_remote_code
+  rollout.nnodes: actor_rollout_ref.rollout.nnodes
+  rollout.n_gpus_per_node: actor_rollout_ref.rollout.n_gpus_per_node
+  custom_reward_function.overlong_buffer: reward.reward_kwargs.overlong_buffer_cfg
+  custom_reward_function: reward.custom_reward_function
+  reward_manager: reward.reward_manager
+  reward_model.overlong_buffer: reward.reward_kwargs.overlong_buffer_cfg
+  reward_model.reward_kwargs: reward.reward_kwargs
+  reward_model.reward_manager: reward.reward_manager.name
+  reward_model.reward_loop_source: reward.reward_manager.source
+  reward_model.num_workers: reward.num_workers
+  reward_model.sandbox_fusion: reward.sandbox_fusion
+  reward_model: reward.reward_model
+  sandbox_fusion: reward.sandbox_fusion
+
+# verl 0.9.1's, of the keys that decide the result. A key without one here is carried only where a recipe states it.
+defaults:
+  data:
+    prompt_key: prompt
+    max_prompt_length: 512
+    max_response_length: 512
+    train_batch_size: 1024
+    shuffle: true
+    truncation: error
+    filter_overlong_prompts: false
+  actor_rollout_ref:
+    model: {trust_remote_code: false}
+    actor:
+      ppo_mini_batch_size: 256
+      ppo_epochs: 1
+      ppo_max_token_len_per_gpu: 16384
+      clip_ratio: 0.2
+      clip_ratio_c: 3.0
+      loss_agg_mode: token-mean
+      entropy_coeff: 0
+      grad_clip: 1.0
+      use_torch_compile: true
+      use_kl_loss: false
+      kl_loss_coef: 0.001
+      kl_loss_type: low_var_kl
+      policy_loss:
+        {loss_mode: vanilla, clip_cov_ratio: 0.0002, clip_cov_lb: 1.0, clip_cov_ub: 5.0, kl_cov_ratio: 0.0002, ppo_kl_coef: 0.1}
+      optim:
+        lr: 1.0e-6
+        lr_scheduler_type: constant
+        lr_warmup_steps: -1
+        lr_warmup_steps_ratio: 0.0
+        weight_decay: 0.01
+        betas: [0.9, 0.999]
+    rollout:
+      n: 1
+      temperature: 1.0
+      val_kwargs: {n: 1, temperature: 0, top_p: 1.0, top_k: -1, do_sample: false}
+  algorithm:
+    adv_estimator: gae
+    norm_adv_by_std_in_grpo: true
+    gamma: 1.0
+    use_kl_in_reward: false
+    kl_penalty: kl
+    kl_ctrl: {type: fixed, kl_coef: 0.001, horizon: 10000, target_kl: 0.1}
+    filter_groups: {enable: false, metric: reward, max_num_gen_batches: 0}
+    rollout_correction: {rollout_is_threshold: 2.0, rollout_is_batch_normalize: false}
+  reward:
+    custom_reward_function: {name: compute_score}
+    reward_kwargs: {overlong_buffer_cfg: {enable: false}}
+  trainer: {total_epochs: 30, nnodes: 1, n_gpus_per_node: 8}
+
+# Features that change the result, and that Baton lacks. Delete an entry when mapping.py comes to carry its keys.
+missing:
+  - reason: Baton trains no critic
+    neutral: {critic.enable: [false]}
+    needed_by: {algorithm.adv_estimator: gae}
+    details: [critic.*, trainer.critic_warmup, algorithm.lam, trainer.max_critic_ckpt_to_keep]
+  - reason: Baton trains all weights, and has no LoRA
+    neutral: {"*.model.lora_rank": [0], "*.model.lora.rank": [0], "*.model.lora_adapter_path": []}
+    details: ["*.model.lora*", "*.model.target_*", "*.model.exclude_modules"]
+  - reason: Baton's episodes have one turn and no tools
+    neutral:
+      "*.multi_turn.enable": [false]
+      "*.multi_turn.*_path": []
+      "*.agent.default_agent_loop": [single_turn_agent]
+      "*.agent.agent_loop_config_path": []
+      "*.agent.custom_async_server.path": []
+    details: ["*.rollout.multi_turn.*", "*.rollout.agent.custom_async_server.*", data.tool_config_path, data.function_tool_path]
+  - reason: Baton trains synchronously, and the samplers share the learner's devices
+    neutral:
+      trainer.v1.trainer_mode: [sync]
+      actor_rollout_ref.hybrid_engine: [true]
+      actor_rollout_ref.rollout.nnodes: [0]
+      async_training.*: []
+    details: [trainer.v1.*_async.*, trainer.v1.sampler.*off_policy*, actor_rollout_ref.rollout.n_gpus_per_node, rollout.*]
+  - reason: Baton runs no reward model; call one from a reward function of your own
+    neutral: {reward.reward_model.enable: [false]}
+    details: [reward.reward_model.*]
+  - reason: Baton has no code sandbox; call it from a reward function of your own
+    neutral: {reward.sandbox_fusion.url: []}
+    details: [reward.sandbox_fusion.*]
+  - reason: a reward manager of your own is not carried; move its scoring into a reward function
+    neutral: {reward.reward_manager.module.path: [], reward.reward_manager.source: [register]}
+    details: [reward.reward_manager.module.*]
+  - reason: Baton has no distillation
+    neutral: {distillation.enabled: [false]}
+    details: [distillation.*]
+  - reason: Baton samples from the whole distribution in training, so that its ratios are unbiased
+    neutral:
+      actor_rollout_ref.rollout.top_p: [1]
+      actor_rollout_ref.rollout.top_k: [-1, 0]
+      actor_rollout_ref.rollout.do_sample: [true]
+      actor_rollout_ref.rollout.repetition_penalty: [1]
+      actor_rollout_ref.rollout.use_fire_sampling: [false]
+  - reason: Baton ends a response at its end token, and trains on every response
+    neutral: {actor_rollout_ref.rollout.ignore_eos: [false], actor_rollout_ref.rollout.over_sample_rate: [0]}
+  - reason: Baton rejects no tokens for the sampler's gap, and takes its ratios against the learner's log-probs
+    neutral:
+      algorithm.rollout_correction.rollout_rs: []
+      algorithm.rollout_correction.rollout_token_veto_threshold: []
+      algorithm.rollout_correction.bypass_*: [false]
+      algorithm.rollout_correction.use_policy_gradient: [false]
+      actor_rollout_ref.actor.use_rollout_log_probs: [false]
+    details: [algorithm.rollout_correction.rollout_rs_*, algorithm.rollout_correction.loss_type]
+  - reason: Baton does not resample by reward
+    neutral: {algorithm.use_pf_ppo: [false]}
+    details: [algorithm.pf_ppo.*]
+  - reason: Baton has no such loss
+    needed_by: {actor_rollout_ref.actor.policy_loss.loss_mode: sapo}
+    details: [actor_rollout_ref.actor.tau_*]
+  - reason: Baton has no such loss
+    neutral: {actor_rollout_ref.actor.policy_loss.dro_beta: []}
+  - reason: Baton divides by rollout.max_response_tokens
+    neutral: {actor_rollout_ref.actor.loss_scale_factor: []}
+  - reason: Baton keeps the order of a batch's updates
+    neutral: {actor_rollout_ref.actor.shuffle: [false]}
+  - reason: Baton's optimizer is plain AdamW, and its schedules are the usual ones over the whole run
+    neutral:
+      "*.actor.optim.optimizer": [AdamW, adamw, adam]
+      "*.actor.optim.optimizer_impl": [torch.optim]
+      "*.actor.optim.override_optimizer_config*": []
+      "*.actor.optim.num_cycles": [0.5]
+      "*.actor.optim.total_training_steps": [-1]
+      "*.actor.optim.lr_decay_steps": []
+      "*.actor.optim.lr_warmup_init": [0]
+      "*.actor.optim.min_lr": [0]
+      "*.actor.optim.weight_decay_incr_style": [constant]
+      "*.actor.optim.name": [AdamW]
+      "*.actor.optim.eps": [1.0e-8]
+      "*.actor.optim.use_precision_aware_optimizer": [false]
+    details: ["*.actor.optim.lr_wsd_*", "*.actor.optim.muon_*", "*.actor.optim.*_dtype"]
+  - reason: Baton keeps fp32 weights, and computes and samples in bf16
+    neutral:
+      "*.actor.fsdp_config.model_dtype": [fp32, float32]
+      actor_rollout_ref.*.dtype: [bfloat16, bf16, auto]
+      actor_rollout_ref.rollout.quantization: []
+      actor_rollout_ref.*.qat.enable: [false]
+    details: [actor_rollout_ref.*.qat*, actor_rollout_ref.rollout.quantization_config_file]
+  - reason: Baton takes the model's config, tokenizer and chat template from model.path; put yours in a copy of it
+    neutral:
+      "*_ref.model.hf_config_path": []
+      "*_ref.model.tokenizer_path": []
+      "*_ref.model.custom_chat_template": []
+      "*_ref.model.external_lib": []
+      "*_ref.model.override_config*": [0, false]
+      data.tokenizer: []
+  - reason: Baton's reference model is the starting model
+    neutral: {actor_rollout_ref.ref.model: [], actor_rollout_ref.ref.model.path: []}
+  - reason: Baton has no multi-token prediction and no replay of expert routing
+    neutral:
+      "*_ref.model.mtp.enable": [false]
+      "*.router_replay.mode": [disabled]
+      "*.enable_rollout_routing_replay": [false]
+    details: ["*_ref.*.mtp*", "*.router_replay.*"]
+  - reason: Baton reads whole files, in a seeded order; prepare the rows that you want as a file
+    neutral:
+      data.*_max_samples: [-1]
+      data.custom_cls.path: []
+      data.sampler.class_path: []
+      data.datagen.path: []
+      trainer.v1.sampler.custom_sampler.path: []
+    details: [data.custom_cls.*, data.sampler.*, data.datagen.*, trainer.v1.sampler.custom_sampler.*, trainer.v1.sampler.sampler_kwargs*]
+  - reason: Baton reads a row's source from the column data_source
+    neutral: {data.reward_fn_key: [data_source]}
+  - reason: Baton can't read verl's checkpoints; merge one into a Hugging Face folder, and give that as model.path
+    neutral: {trainer.resume_from_path: [false], trainer.resume_mode: [auto, disable]}
+  - reason: the job would train; `python -m trainer eval` only scores
+    neutral: {trainer.val_only: [false]}
+  - reason: Baton does not replay saved responses
+    neutral: {skip.*.enable: [false], "*.rollout.skip.enable": [false], "*.rollout.skip_rollout": [false]}
+    details: [skip.*, "*.rollout.skip.*", "*.rollout.skip_dump_dir"]
+
+# Keys that leave the result as it is, by the reason why Baton needs none of them.
+needless:
+  Baton packs micro-batches by trainer.max_tokens_per_device, and never pads:
+    ["*micro_batch_size*", "*use_dynamic_bsz", "*max_token_len_per_gpu", "*.use_remove_padding", "*.pad_to_length*",
+     trainer.balance_batch, data.val_batch_size, data.gen_batch_size, "*.max_inflight_gen_batches"]
+  Baton has no sequence parallelism, so one device must hold the longest sequence: ["*ulysses_*"]
+  Baton trains with FSDP2, and sets it up itself:
+    [model_engine, "*.strategy", "*.fsdp_config.*", "*.megatron.*", "*.veomni.*", "*.torchtitan.*", actor_rollout_ref.ref.*,
+     "*.entropy_*", "*.use_fused_kernels", "*.fused_kernel_options.*", "*.tiled_mlp.*",
+     "*.enable_activation_offload", "*.use_prefix_grouper", "*.use_shm", "*.nccl_timeout", trainer.use_v1, trainer.v1.sync,
+     trainer.use_legacy_worker_impl, "*.actor.load_weight", "*.optim.use_checkpoint_opt_param_scheduler", "*.rollout_n",
+     "*.optim.zero_indexed_step", "*.optim.use_layer_wise_distributed_optimizer", trainer.v1.sampler.sync_refill_failed_groups]
+  Baton samples with vLLM, and sets it up itself:
+    ["*.rollout.name", "*.rollout.mode", "*.rollout.*_parallel_size", "*.free_cache_engine", "*.load_format", "*.layered_summon",
+     "*.max_model_len", "*.rollout.prompt_length", "*.rollout.response_length", "*.cudagraph_capture_sizes", "*.logprobs_mode",
+     "*.scheduling_policy", "*.multi_stage_wake_up", "*.engine_kwargs.*", "*.checkpoint_engine.*", "*.disaggregation.*",
+     "*.update_weights_bucket_megabytes", "*.skip_tokenizer_init", "*.router_config_path", "*.agent.num_workers",
+     "*.calculate_log_probs", "*.layer_name_map.*", "*.standalone_gpu_memory_utilization", "*.rollout.chat_scheduler"]
+  Baton derives every random draw from `seed`: ["*.seed", "*.data_loader_seed", "*.full_determinism", data.validation_shuffle]
+  Baton loads the data itself: [data.return_*, data.dataloader_num_workers, data.filter_overlong_prompts_workers]
+  Baton is for text, and refuses rows with images, video or sound:
+    [data.image_*, data.video_key, data.audio_key, data.mm_processor_kwargs*, "*.freeze_vision_tower", "*.limit_images"]
+  Baton always validates before the first step, and logs its own choice of metrics and responses:
+    [trainer.val_before_train, trainer.log_val_generations, trainer.val_generations_to_log_to_wandb, trainer.validation_data_dir,
+     "*.calculate_entropy", "*.calculate_sum_pi_squared", "*.overlong_buffer_cfg.log", "*.disable_log_stats", "*.rollout.trace.*",
+     "*.prometheus.*", "*.moe_load_balance_metrics_interval", "*profil*", "*nsight*"]
+  checkpoints are whole, and go to the run's folder under the site's `output`:
+    ["*.checkpoint.*", trainer.default_*_dir, trainer.del_local_ckpt_after_load, trainer.remove_previous_ckpt_in_save,
+     trainer.esi_redundant_time, trainer.checkpoint_callback_class]
+  Baton starts its own Ray cluster and grading processes:
+    [ray_kwargs.*, ray_init.*, transfer_queue.*, trainer.ray_wait_register_center_timeout, reward.num_workers]
+  these belong in the site file: [trainer.device, "#SBATCH.*"]
+  put any that the job needs in the site's `env`, or export it before you submit: [export.*]
+  Hydra's own: [hydra.*, "*_target_"]

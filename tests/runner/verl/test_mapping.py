@@ -1,0 +1,185 @@
+"""What each of verl's settings becomes."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from runner.job import Job
+from runner.verl.conversion import UNKNOWN, convert
+from runner.verl.gaps import FILL_IN
+from runner.verl.keys import fits, load_keys
+from runner.verl.mapping import LINES
+from runner.verl.overrides import apply_override, parse_value
+from runner.verl.recipe import Recipe
+from trainer.config import Config
+from trainer.config.layers import dotted_keys
+
+SOURCES = sorted({key.replace("*", "x") for line in LINES for key in (*line.sources, *line.when)})
+
+
+def spelled(text):
+    return text.replace("@", "actor_rollout_ref.")
+
+
+def converted(overrides):
+    recipe = Recipe()
+    assert all(apply_override(recipe, word) for word in spelled(f"algorithm.adv_estimator=grpo {overrides}").split())
+    return convert(recipe)
+
+
+def test_verls_defaults_are_stated_where_they_are_not_batons():
+    assert convert(Recipe()).values == {
+        "resources.devices_per_node": 8,
+        "model.path": FILL_IN,
+        "data.train": FILL_IN,
+        "data.max_prompt_tokens": 512,
+        "data.fold_repeats": False,
+        "rollout.samples_per_prompt": 1,
+        "rollout.max_response_tokens": 512,
+        "trainer.data_epochs": 30,
+        "trainer.prompts_per_step": 1024,
+        "trainer.prompts_per_update": 256,
+        "algorithm.advantage": FILL_IN,
+    }
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key", "value"),
+    [
+        ("algorithm.norm_adv_by_std_in_grpo=False", "algorithm.advantage", "dr_grpo"),
+        ("algorithm.adv_estimator=rloo_vectorized", "algorithm.advantage", "rloo"),
+        ("algorithm.adv_estimator=opo", "algorithm.advantage", FILL_IN),
+        ("algorithm.gamma=0.9", "algorithm.gamma", None),
+        ("algorithm.gamma=0.9 algorithm.adv_estimator=reinforce_plus_plus", "algorithm.gamma", 0.9),
+        ("@actor.policy_loss.loss_mode=sapo", "algorithm.loss", FILL_IN),
+        ("@actor.policy_loss.loss_mode=gspo @actor.clip_ratio_c=10", "algorithm.dual_clip", None),
+        ("@actor.policy_loss={loss_mode:kl_cov,kl_cov_ratio:0.1,clip_cov_ratio:0.2}", "algorithm.cov_fraction", 0.1),
+        ("@actor.policy_loss={loss_mode:clip_cov,clip_cov_ub:7}", "algorithm.cov_bounds", [1, 7]),
+        ("@actor.clip_ratio=0.3 @actor.clip_ratio_low=0.1", "algorithm.clip_low", 0.1),
+        ("@actor.clip_ratio=0.3 @actor.clip_ratio_low=0.1", "algorithm.clip_high", 0.3),
+        ("@actor.use_token_level_loss=False", "algorithm.aggregation", "seq-mean-token-mean"),
+        ("@actor.kl_loss_coef=0.1 algorithm.kl_ctrl.kl_coef=0.1", "algorithm.kl", None),
+        ("@actor.use_kl_loss=True @actor.kl_loss_coef=0", "algorithm.kl", None),
+        ("@actor.use_kl_loss=maybe", "algorithm.kl", FILL_IN),
+        ("@actor.use_kl_loss=true @actor.kl_loss_type=kl+", "algorithm.kl", {"coefficient": 0.001, "estimator": "k1+"}),
+        (
+            "algorithm.use_kl_in_reward=True algorithm.kl_ctrl.type=adaptive",
+            "algorithm.kl",
+            {"coefficient": 0.001, "estimator": "k1", "apply_to": "reward", "target": 0.1, "horizon_responses": 10000},
+        ),
+        ("@actor.tis_imp_ratio_cap=5", "algorithm.importance", {"level": "token", "cap": 5}),
+        ("algorithm.rollout_correction={rollout_is:sequence,rollout_is_threshold:3}", "algorithm.importance.cap", 3),
+        (
+            "algorithm.filter_groups={enable:true,max_num_gen_batches:4} data.gen_batch_size=3072",
+            "algorithm.max_filtered_batches",
+            12,
+        ),
+        ("@actor.optim.lr_warmup_steps_ratio=0.1 trainer.total_training_steps=55", "optim.warmup_steps", 5),
+        ("@actor.optim.lr_warmup_steps_ratio=0.1 @actor.optim.lr_warmup_steps=3", "optim.warmup_steps", 3),
+        ("@actor.optim.lr_warmup_steps_ratio=0.1", "optim.warmup_steps", FILL_IN),
+        ("@actor.optim.warmup_style=cosine @actor.optim.lr_scheduler_type=constant", "optim.schedule", "cosine"),
+        ("@actor.grad_clip=0.5 @actor.optim.clip_grad=1.0", "optim.max_grad_norm", 0.5),
+        ("data.max_response_length=20_480", "trainer.max_tokens_per_device", 20992),
+        ("data.max_response_length=long", "trainer.max_tokens_per_device", FILL_IN),
+        ("reward_model.overlong_buffer={enable:true,len:9}", "reward.overlong_buffer_tokens", 9),
+        ("+reward_model.reward_kwargs.overlong_buffer_cfg={enable:true,len:9}", "reward.overlong_buffer_tokens", 9),
+        (
+            "reward_model.overlong_buffer={enable:true,len:9} reward_model.reward_manager=naive",
+            "reward.overlong_buffer_tokens",
+            None,
+        ),
+        ("data.train_files=/d/dapo-math-17k.parquet", "reward.kwargs.wrong_score", -1),
+        ("data.train_files=/d/dapo.parquet custom_reward_function.path=r.py", "reward.kwargs.wrong_score", None),
+        ("+@rollout.engine_kwargs.vllm={swap_space:null,seed:3,block_size:32}", "rollout.vllm", {"block_size": 32}),
+        ("@actor.fsdp_config={param_offload:true,optimizer_offload:true}", "trainer.offload", "all"),
+        ("@actor.fsdp_config={param_offload:false,optimizer_offload:true}", "trainer.offload", "optimizer"),
+        ("@actor.fsdp_config.fsdp_size=4", "trainer.shard_devices", 4),
+        ("@actor.fsdp_config.fsdp_size=-1", "trainer.shard_devices", None),
+        ("@actor.use_torch_compile=False @actor.fsdp_config.use_torch_compile=True", "trainer.compile", False),
+        ("@actor.use_torch_compile=True", "trainer.compile", None),
+        ("@model.use_liger=True", "trainer.liger", True),
+        ("trainer.save_freq=5", "checkpoint.keep_every_steps", 5),
+        ("trainer.save_freq=5 trainer.max_actor_ckpt_to_keep=1", "checkpoint.keep_every_steps", None),
+        ("trainer.test_freq=-1", "validation.every_steps", None),
+        ("data.seed=4 ~data.seed", "seed", None),
+        ("data.seed=${.other} +data.other=${oc.select:no.such,${trainer.nnodes}}", "seed", 1),
+        ("data.seed=${data.seed}", "seed", FILL_IN),
+    ],
+)
+def test_a_setting_becomes(overrides, key, value):
+    conversion = converted(overrides)
+    assert conversion.values.get(key) == value
+    assert (key in conversion.open) == (value == FILL_IN)
+
+
+def test_each_validation_file_is_a_set_that_samples_as_in_verl():
+    files = "data.val_files=[/a/test.parquet,/b/a/test.parquet,/c/aime.parquet]"
+    greedy = converted(f"{files} @rollout.val_kwargs={{n:4,top_p:0.7}}").values["validation.sets"]
+    sampled = converted(f"{files} @rollout.val_kwargs={{do_sample:true,temperature:0.6,top_k:20}}").values
+    assert list(greedy) == ["a", "a.2", "aime"]
+    assert (greedy["aime"]["temperature"], greedy["aime"]["samples_per_prompt"], "top_p" in greedy["aime"]) == (0, 4, 0)
+    assert [sampled["validation.sets"]["a"][key] for key in ("temperature", "top_k")] == [0.6, 20]
+
+
+@pytest.mark.parametrize(
+    ("key", "harmless", "harmful"),
+    [
+        ("@rollout.top_k", "@rollout.top_k=-1", "@rollout.top_k=20"),
+        ("@model.lora_alpha", "@model={lora_alpha:8,lora_rank:0}", "@model={lora_alpha:8,lora_rank:8}"),
+        ("critic.optim.lr", "critic.optim.lr=1e-5", "critic.optim.lr=1e-5 algorithm.adv_estimator=gae"),
+        ("reward_model.model.path", "reward_model.model.path=m", "reward_model={enable:true,model:{path:m}}"),
+        ("data.truncation", "data.truncation=left data.filter_overlong_prompts=True", "data.truncation=left"),
+        ("trainer.logger", "trainer.logger=console", "trainer.logger=[console,mlflow]"),
+        ("trainer.novel", "+trainer.novel=null", "+trainer.novel=1"),
+        (
+            "algorithm.kl_ctrl.kl_coef",
+            "algorithm.kl_ctrl.kl_coef=0.1 @actor.use_kl_loss=True",
+            "algorithm.kl_ctrl.kl_coef=0.1 @actor.use_kl_loss=True algorithm.use_kl_in_reward=True",
+        ),
+    ],
+)
+def test_a_key_that_is_not_carried_is_a_difference_only_where_it_acts(key, harmless, harmful):
+    assert spelled(key) in converted(harmless).needless
+    assert spelled(key) in converted(harmful).different
+
+
+def test_the_table_names_only_keys_that_baton_has_and_none_that_it_calls_missing():
+    ours, keys = {*dotted_keys(Config), *dotted_keys(Job)}, load_keys()
+    assert {line.target for line in LINES if not line.target.startswith(("rollout.vllm.", "reward.kwargs."))} <= ours
+    assert [key for key in SOURCES for feature in keys.missing if fits(key, [*feature.neutral, *feature.details])] == []
+    assert set(keys.defaults) <= set(SOURCES)
+
+
+VALUES = st.sampled_from(
+    [
+        "0",
+        "1",
+        "-1",
+        "8",
+        "0.5",
+        "1e999",
+        "true",
+        "false",
+        "null",
+        "x",
+        "grpo",
+        "token",
+        "[]",
+        "[1,a]",
+        "{a:1}",
+        "${no.such}",
+        "''",
+    ]
+)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.dictionaries(st.sampled_from([*SOURCES, *load_keys().renamed, "critic.x", "novel.key"]), VALUES, max_size=30))
+def test_every_setting_is_accounted_for_whatever_its_value(texts):
+    recipe = Recipe()
+    for key, text in texts.items():
+        recipe.set(key, parse_value(text))
+    conversion = convert(recipe)
+    assert set(recipe.settings) <= {*conversion.carried, *conversion.needless, *conversion.different}
+    assert not set(conversion.needless) & {*conversion.carried, *conversion.different}
+    assert not any(conversion.different.get(key) == UNKNOWN for key in SOURCES)
