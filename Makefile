@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv/lowest
+LOWEST_PYTHON ?= 3.10
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 PYTEST := tests/support/offline $(BIN)/python -m pytest
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --python-platform linux
@@ -7,7 +9,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-vers
 # Without cached bytecode, every worker takes many times longer to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-cuda demo test test-gpu check lint test-deps docs pins
+.PHONY: install install-cuda demo test test-gpu test-lowest check lint test-deps docs pins
 
 install: .venv/cpu.installed
 
@@ -22,6 +24,13 @@ test: .venv/dev.installed
 # With the Python that is there, which needs no Ray or vLLM: see docs/hardware.md.
 test-gpu:
 	$(PYTHON) -m pytest -m device tests/hardware tests/trainer/backends/test_samplers.py $(ARGS)
+
+# The quick tests on the oldest versions that pyproject.toml allows, which are those of Ascend's images.
+test-lowest: $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(LOWEST_PYTHON) $(LOWEST)
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --compile-bytecode -r requirements/lowest.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --no-deps --target $(LOWEST)/source vllm==0.23.0
+	BATON_VLLM_SOURCE=$(LOWEST)/source/vllm tests/support/offline $(LOWEST)/bin/python -m pytest -q -m "not slow" -n 2 $(ARGS)
 
 check: lint
 	$(PYTEST) -q -m "not slow" -n 2
@@ -45,6 +54,7 @@ pins: $(BIN)/uv
 	$(COMPILE) $(ARGS) pyproject.toml --extra dev -c requirements/cuda.txt -o requirements/dev.txt
 	$(COMPILE) $(ARGS) pyproject.toml -c requirements/dev.txt -o requirements/cpu.txt
 	$(COMPILE) $(ARGS) requirements/login.in -c requirements/dev.txt -o requirements/login.txt
+	$(COMPILE:3.11=3.10) $(ARGS) --resolution lowest-direct pyproject.toml requirements/lowest.in -o requirements/lowest.txt
 
 .venv/%.installed: requirements/%.txt pyproject.toml | $(BIN)/uv
 	$(INSTALL) -r $<

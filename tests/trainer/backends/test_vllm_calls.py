@@ -1,0 +1,81 @@
+"""Our use of vLLM against its source, which needs no device and none of its dependencies.
+
+`make test-lowest` points BATON_VLLM_SOURCE at the oldest version that Baton supports.
+"""
+
+import ast
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+from hardware import PLATFORMS
+from tests.support.task import ROOT
+from trainer.backends.vllm_sampler import engine_arguments
+
+OWNERS = {
+    "self._engine": ("v1/engine/async_llm.py", "AsyncLLM"),
+    "AsyncLLM": ("v1/engine/async_llm.py", "AsyncLLM"),
+    "self.model_runner": ("v1/worker/gpu_model_runner.py", "GPUModelRunner"),
+    "workers": ("distributed/parallel_state.py", "GroupCoordinator"),
+    "RequestOutputKind": ("sampling_params.py", "RequestOutputKind"),
+    "result": ("outputs.py", "CompletionOutput"),
+}
+"""By the expression that stands for each in our code."""
+
+OURS = [
+    node for file in (ROOT / "trainer" / "backends").glob("vllm_*.py") for node in ast.walk(ast.parse(file.read_text()))
+]
+
+
+@pytest.fixture(scope="module")
+def source():
+    if named := os.environ.get("BATON_VLLM_SOURCE"):
+        return Path(named)
+    if not (spec := importlib.util.find_spec("vllm")):
+        pytest.skip("needs vLLM's source (make test-deps)")
+    return Path(spec.origin).parent
+
+
+def members(source, file, name=None):
+    body = ast.parse((source / file).read_bytes()).body
+    if name:
+        body = next(node for node in body if getattr(node, "name", None) == name).body
+    found = {}
+    for node in body:
+        targets = [node.target] if isinstance(node, ast.AnnAssign) else getattr(node, "targets", ())
+        found |= dict.fromkeys([node.name] if hasattr(node, "name") else map(ast.unparse, targets), node)
+    return found
+
+
+def test_what_we_import_is_there(source):
+    imports = [node for node in OURS if isinstance(node, ast.ImportFrom) and node.module.startswith("vllm.")]
+    assert imports
+    for node in imports:
+        file = node.module.removeprefix("vllm.").replace(".", "/") + ".py"
+        assert {alias.name for alias in node.names} <= set(members(source, file))
+
+
+@pytest.mark.parametrize("owner", OWNERS)
+def test_each_attribute_is_there_and_each_call_fits_its_signature(source, owner):
+    theirs = members(source, *OWNERS[owner])
+    uses = [node for node in OURS if isinstance(node, ast.Attribute) and ast.unparse(node.value) == owner]
+    assert uses and {use.attr for use in uses} <= set(theirs)
+    for call in (node for node in OURS if isinstance(node, ast.Call) and node.func in uses):
+        signature = theirs[call.func.attr].args
+        names = [argument.arg for argument in signature.args[1:]]
+        given = {*names[: len(call.args)], *(keyword.arg for keyword in call.keywords)}
+        assert len(call.args) <= len(names) and given <= {*names, *(own.arg for own in signature.kwonlyargs)}
+        assert set(names[: len(names) - len(signature.defaults)]) <= given
+
+
+def test_the_sampling_parameters_are_known(source):
+    (call,) = (node for node in OURS if isinstance(node, ast.Call) and ast.unparse(node.func) == "SamplingParams")
+    assert {keyword.arg for keyword in call.keywords} <= set(members(source, "sampling_params.py", "SamplingParams"))
+
+
+@pytest.mark.parametrize("name", PLATFORMS)
+def test_the_engines_arguments_are_known(source, task, name):
+    config = task.config("rollout={tensor_parallel: 2, max_concurrent_responses: 4}")
+    assert set(engine_arguments(config, PLATFORMS[name])) <= set(members(source, "engine/arg_utils.py", "EngineArgs"))
