@@ -51,9 +51,11 @@ def private_environment():
 
 
 @pytest.fixture(autouse=True)
-def private_registry(tmp_path_factory, monkeypatch):
-    """Tests reuse the names of their runs."""
+def fresh_login(tmp_path_factory, monkeypatch):
+    # Tests reuse the names of their runs.
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+    # torch sets this as it is imported, and a job would take it for the user's choice.
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
 
 
 @pytest.fixture(scope="session")
@@ -61,6 +63,9 @@ def tiny_model(tmp_path_factory):
     import torch
 
     torch.set_num_threads(1)
+    # Without a GPU, torch 2.10 keeps a pointer into the first thread that does this, and learners' threads end.
+    with torch._subclasses.FakeTensorMode():
+        pass
     return save_tiny_model(tmp_path_factory.mktemp("qwen3"))
 
 

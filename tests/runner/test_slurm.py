@@ -24,8 +24,8 @@ def log_of(run, attempt=1, node=0):
     return AttemptFiles(run.attempt(attempt).path).log_file(node).read_text()
 
 
-def scratch_folders():
-    return set(Path("/tmp").glob("baton-*"))
+def scratch_folders(cluster):
+    return {Path(path) for path in re.findall(r"--temp-dir=(\S+)/ray ", cluster.shell("ps", "-eww", "-o", "args="))}
 
 
 def attempts_to_leave(cluster):
@@ -38,7 +38,7 @@ def attempts_to_leave(cluster):
 def test_the_main_job_learns_on_two_nodes_with_vllm_survives_preemption_and_goes_on_with_one_rank(task, start_cluster):
     import torch
 
-    cluster, run, scratch = start_cluster(), task.run(), scratch_folders()
+    cluster, run = start_cluster(), task.run()
     left_before = attempts_to_leave(cluster)
     sizes = ("trainer.steps=10", "trainer.prompts_per_step=5", "rollout.samples_per_prompt=6", "data.shuffle=false")
     command = [
@@ -54,6 +54,8 @@ def test_the_main_job_learns_on_two_nodes_with_vllm_survives_preemption_and_goes
     ]
     submit = subprocess.Popen([*cluster.login, sys.executable, *command], cwd=ROOT, stdout=subprocess.PIPE, text=True)
     wait_for_step(run, 3, seconds=400)
+    scratch = scratch_folders(cluster)
+    assert len(scratch) == 2 and all(map(Path.is_dir, scratch))
     cluster.preempt()
     printed = submit.communicate(timeout=500)[0]
 
@@ -66,7 +68,7 @@ def test_the_main_job_learns_on_two_nodes_with_vllm_survives_preemption_and_goes
     rewards = [line["critic/score/mean"] for line in metrics_of(run)[1:]]
     assert fmean(rewards[-2:]) > fmean(rewards[:2]) + 0.25
     assert cluster.job_processes() == []
-    assert scratch_folders() == scratch and not list(run.path.rglob("ray-token"))
+    assert not any(map(Path.exists, scratch)) and not list(run.path.rglob("ray-token"))
     assert attempts_to_leave(cluster) == left_before
 
     # One node with one rank, and a sampler on a device of its own.
