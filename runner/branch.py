@@ -37,13 +37,12 @@ class Branch:
     def require_fit(self, run: RunFolder, identity: Identity) -> None:
         if run.path.resolve() == self.parent.path.resolve():
             raise BadInput("--from: a branch needs a name of its own; give one with name=NAME")
-        if identity["model.path"] != self.parent.read_record()["identity"]["model.path"]:
+        if identity.get("model.path") != self.parent.read_record()["identity"]["model.path"]:
             raise BadInput(f"--from: {self.parent.path} began with another model; give the same model.path")
 
     def plant(self, run: RunFolder, record: dict[str, Any]) -> None:
         """The branch has the checkpoint and the curves so far, and stands whatever becomes of its parent."""
-        for path in {self.checkpoint.path, self.checkpoint.weights_path or self.checkpoint.path}:
-            shutil.copytree(path, run.checkpoints / path.name, copy_function=_link_or_copy)
+        share_checkpoint(self.checkpoint, run.checkpoints)
         if self.parent.metrics_file.exists():
             shutil.copyfile(self.parent.metrics_file, run.metrics_file)
         changes = differences(self.parent.read_record()["identity"], record["identity"])
@@ -52,6 +51,11 @@ class Branch:
             record["changes"].append(
                 {"step": self.checkpoint.manifest.step, "time": record["created"], "changes": changes}
             )
+
+
+def share_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
+    for path in {checkpoint.path, checkpoint.weights_path or checkpoint.path}:
+        shutil.copytree(path, folder / path.name, copy_function=_link_or_copy)
 
 
 def _link_or_copy(source: str, target: str) -> None:

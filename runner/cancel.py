@@ -1,24 +1,49 @@
-"""Ends a run for good. It saves first, so `resume` can still take it up."""
+"""Ends runs for good. Each saves first, so `resume` can still take it up."""
 
 import subprocess
+from collections.abc import Sequence
 from dataclasses import replace
 
 from runner.launch import Submission
-from runner.status import Status
+from runner.status import RUNNING, Status
 from trainer.errors import RunError
 
+IDS_PER_CALL = 1000
 
-def cancel(status: Status) -> None:
-    submission = Submission.read(status.run)
-    assert submission is not None and submission.job_id is not None
-    # Supervisors read this, so it holds even against a requeue that is under way.
-    replace(submission, is_cancelled=True).write(status.run)
+
+def cancel(statuses: Sequence[Status]) -> None:
+    """Of live runs. Pending ones go first, or they would take the places that the running ones leave."""
     # A running job ends itself, with as long as it needs to save; `scancel` would allow only KillWait.
-    if submission.is_local or (status.state == "running" and not status.reason):
-        return
+    working = [status for status in statuses if status.state == RUNNING and not status.reason]
+    waiting = [status for status in statuses if status not in working]
+    for status in waiting:
+        _mark(status)
     try:
-        reply = subprocess.run(["scancel", submission.job_id], capture_output=True, text=True)
+        job_ids = [status.job_id for status in waiting if status.job_id and not status.is_local]
+        for start in range(0, len(job_ids), IDS_PER_CALL):
+            _scancel(job_ids[start : start + IDS_PER_CALL])
+    finally:
+        for status in working:
+            _mark(status)
+
+
+def _mark(status: Status) -> None:
+    """Supervisors read this, so it holds even against a requeue that is under way."""
+    submission = Submission.read(status.run)
+    assert submission is not None
+    replace(submission, is_cancelled=True).write(status.run)
+
+
+def _scancel(job_ids: Sequence[str]) -> None:
+    """An array's tasks go as one request."""
+    tasks: dict[str, list[str]] = {}
+    for job, _, task in (job_id.partition("_") for job_id in job_ids):
+        tasks.setdefault(job, []).append(task)
+    named = [f"{job}_[{','.join(own)}]" if own[0] else job for job, own in tasks.items()]
+    note = f"job {', '.join(tasks)} will end as soon as it starts"
+    try:
+        reply = subprocess.run(["scancel", *named], capture_output=True, text=True)
     except OSError as error:
-        raise RunError(f"scancel: {error.strerror}; job {submission.job_id} will end as soon as it starts") from error
+        raise RunError(f"scancel: {error.strerror}; {note}") from error
     if reply.returncode:
-        raise RunError(f"{reply.stderr.strip()}; job {submission.job_id} will end as soon as it starts")
+        raise RunError(f"{reply.stderr.strip()}; {note}")

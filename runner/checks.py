@@ -1,30 +1,39 @@
 """Everything that can be known about a job before it waits in the queue."""
 
 import ast
+import functools
 import importlib.util
 import logging
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 from unittest import mock
 
 import psutil
 
-from runner.executors import try_sbatch
+from runner.executors import script_key, try_sbatch, try_step
 from runner.freeze import UserCode
 from runner.plan import Plan, has_slurm
+from runner.point_faults import PointFaults
+from runner.succession import awaited_model, stand_in
 from trainer.config import Config
 from trainer.config.layers import suggest
+from trainer.data import DataReport
 from trainer.errors import BadInput, Faults
-from trainer.inputs import Inputs, load_inputs
+from trainer.identity import Contents, Identity, identify
+from trainer.inputs import load_data
+from trainer.model_checks import model_faults
 from trainer.model_files import ModelFiles
 from trainer.ray_cluster import require_tokens
 from trainer.rollout.rewards import check_rewards
-from trainer.sources import hub_is_off, localize
+from trainer.sources import hub_is_off, list_sources, localize, replace_sources
 from trainer.user_code import CODE_PATH_VARIABLE, MissingPackage, load_function, names_a_file
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -34,48 +43,155 @@ class Checked:
     config: Config
     """With local sources."""
     code: UserCode
-    inputs: Inputs
+    train: DataReport
+    validation: dict[str, DataReport]
     has_weights: bool
+    identity: Identity
+    """Without the model, if its weights are yet to be downloaded."""
+
+    @property
+    def steps(self) -> int:
+        return self.config.trainer.total_steps(self.train.used)
 
 
 def check_plan(plan: Plan, fetch_weights: bool) -> Checked:
-    """What needs no download comes first."""
-    faults = Faults()
-    with faults.gather():
-        _check_output(plan.run.path)
-    with faults.gather():
-        if plan.is_local:
-            _check_fit(plan)
-            _check_packages(plan)
-        elif has_slurm():
-            try_sbatch(plan)
-            _check_packages(plan)
+    return check_plans([plan], fetch_weights)[0]
+
+
+def check_plans(plans: Sequence[Plan], fetch_weights: bool) -> list[Checked]:
+    """What needs no download comes first, and weights come last."""
+    checker, faults = _Checker(), PointFaults()
+    for plan in plans:
+        with faults.gather(plan.name):
+            checker.check_machines(plan)
     may_download = not faults
-    with faults.gather():
-        code = UserCode.find(plan.job.code, plan.config)
-        _check_code(plan, code)
+    for plan in plans:
+        with faults.gather(plan.name):
+            checker.check_code(plan)
     if not may_download:
         faults.raise_any()
-    # `check` leaves the weights of a hub model for later, where they can still be fetched.
-    is_fetchable = not Path(plan.config.model.path).is_absolute() and not hub_is_off()
-    needs_weights = not is_fetchable or (fetch_weights and not faults)
-    with faults.gather():
-        config = localize(plan.config, plan.job.cache, with_weights=needs_weights and not is_fetchable)
-        inputs = load_inputs(config, with_weights=not is_fetchable)
+    checked = []
+    for plan in plans:
+        with faults.gather(plan.name):
+            checked.append(checker.check_inputs(plan, fetch_weights=False))
     faults.raise_any()
-    if needs_weights and is_fetchable:
-        config = localize(plan.config, plan.job.cache)
-        faults.add(*ModelFiles(config.model.path).weight_faults())
-        faults.raise_any()
-    if plan.placement.engine == "torch" and plan.config.rollout.vllm:
+    for place, plan in enumerate(plans):
+        if fetch_weights and _is_fetchable(plan.config):
+            with faults.gather(plan.name):
+                checked[place] = checker.check_inputs(plan, fetch_weights=True)
+    faults.raise_any()
+    if any(plan.placement.engine == "torch" and plan.config.rollout.vllm for plan in plans):
         log.warning("rollout.vllm has no effect here: on a CPU, rollout.engine=auto is the torch sampler.")
-    return Checked(config, code, inputs, not any(ModelFiles(config.model.path).weight_faults()))
+    return checked
 
 
-def _check_output(folder: Path) -> None:
+def check_request(plan: Plan) -> None:
+    """Whether this machine, the user's allocation or Slurm would take it."""
+    faults = Faults()
+    with faults.gather():
+        require_writable(plan.home.path, "output")
+    with faults.gather():
+        if plan.allocation:
+            try_step(plan)
+        elif plan.is_local:
+            _check_fit(plan)
+        elif has_slurm():
+            try_sbatch(plan)
+    faults.raise_any()
+
+
+class _Checker:
+    """The points of a sweep mostly share what is slow to check, so each check is keyed by all that it reads."""
+
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Any] = {}
+        self._contents = Contents()
+        self._model_files = functools.cache(ModelFiles)
+
+    def check_machines(self, plan: Plan) -> None:
+        self._once(("request", script_key(plan)), lambda: check_request(plan))
+        if (plan.is_local or has_slurm()) and _is_same_python(plan):
+            needs = (plan.placement.needs_ray, plan.placement.engine, plan.job.network.ray_token)
+            self._once(("packages", *needs, *plan.config.rollout.vllm), lambda: _check_packages(plan))
+
+    def check_code(self, plan: Plan) -> None:
+        code, reward, algorithm = self._code(plan), plan.config.reward, plan.config.algorithm
+        # A user's function is imported and never called, so the values of its arguments don't count.
+        calls = [
+            (source, own.function, list(own.kwargs) if names_a_file(own.function) else own.kwargs)
+            for source, own in (("", reward), *reward.by_source.items())
+        ]
+        reads = (calls, reward.memory_gb, algorithm.advantage, algorithm.loss, plan.job.env, _is_same_python(plan))
+        self._once(("import", id(code), repr(reads)), lambda: _check_code(plan, code))
+
+    def check_inputs(self, plan: Plan, fetch_weights: bool) -> Checked:
+        config, faults = self._localize(plan, fetch_weights), Faults()
+        is_awaited = plan.after is not None and config.model.path == str(plan.after.model)
+        known = self._once(("stand-in", plan.after), lambda: stand_in(config.model.path)) if is_awaited else None
+        readable = _with_model(config, known) if known else config
+        files = self._model_files(readable.model.path)
+        weight_faults = self._once(("weights", files.folder, fetch_weights), lambda: list(files.weight_faults()))
+        faults.add(*model_faults(readable, files))
+        # `check` leaves the weights of a hub model for later, where they can still be fetched.
+        if fetch_weights or not (_is_fetchable(plan.config) or is_awaited):
+            faults.add(*weight_faults)
+        with faults.gather():
+            sets = {name: held_out.data for name, held_out in config.validation.sets.items()}
+            reads = (readable.model.model_dump_json(), config.data.model_dump_json(), repr(sets))
+            train, validation = self._once(("data", *reads, *config.reward.by_source), lambda: _reports(readable))
+        faults.raise_any()
+        identity = identify(config, not (weight_faults or is_awaited), self._contents)
+        if is_awaited:
+            identity["model.path"] = awaited_model(config.model.path)
+        return Checked(config, self._code(plan), train, validation, not weight_faults, identity)
+
+    def _code(self, plan: Plan) -> UserCode:
+        reads = (tuple(plan.job.code), tuple(list_sources(plan.config, "code")))
+        return self._once(("code", *reads), lambda: UserCode.find(plan.job.code, plan.config))
+
+    def _localize(self, plan: Plan, fetch_weights: bool) -> Config:
+        config, with_weights = plan.config, fetch_weights or not _is_fetchable(plan.config)
+        named = _downloadable(config)
+
+        def download() -> dict[str, str]:
+            return dict(zip(named, _downloadable(localize(config, plan.job.cache, with_weights)), strict=True))
+
+        local = self._once(("download", config.model.revision, with_weights, *named), download)
+        return replace_sources(config, lambda kind, key, reference: local.get(reference, reference))
+
+    def _once(self, key: Hashable, check: Callable[[], T]) -> T:
+        if key not in self._results:
+            try:
+                self._results[key] = check()
+            except BadInput as error:
+                self._results[key] = error
+        result: T = self._results[key]
+        if isinstance(result, BadInput):
+            raise BadInput(*result.faults)
+        return result
+
+
+def _is_fetchable(config: Config) -> bool:
+    return not Path(config.model.path).is_absolute() and not hub_is_off()
+
+
+def _downloadable(config: Config) -> list[str]:
+    return [config.model.path, *(reference for _, reference in list_sources(config, "data"))]
+
+
+def _with_model(config: Config, path: str) -> Config:
+    return replace_sources(config, lambda kind, key, reference: path if kind == "model" else reference)
+
+
+def _reports(config: Config) -> tuple[DataReport, dict[str, DataReport]]:
+    inputs = load_data(config)
+    return inputs.train.report, {name: own.report for name, own in inputs.validation.items()}
+
+
+def require_writable(folder: Path, key: str) -> None:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        raise BadInput(f"output: can't make {folder}: {existing} is no folder that you may write in")
+        raise BadInput(f"{key}: can't make {folder}: {existing} is no folder that you may write in")
 
 
 def _check_fit(plan: Plan) -> None:
@@ -97,8 +213,6 @@ def _check_fit(plan: Plan) -> None:
 
 def _check_packages(plan: Plan) -> None:
     """Only where the nodes will run this very Python, as it is."""
-    if not _is_same_python(plan):
-        return
     needed = {"torch": True, "ray": plan.placement.needs_ray, "vllm": plan.placement.engine == "vllm"}
     if missing := [name for name, is_needed in needed.items() if is_needed and not importlib.util.find_spec(name)]:
         raise BadInput(
@@ -129,7 +243,10 @@ def _check_code(plan: Plan, code: UserCode) -> None:
     """Imports a frozen copy, so that a module that freezing leaves behind is missed here and not on the node."""
     with tempfile.TemporaryDirectory() as folder:
         frozen = Path(folder)
-        config = code.freeze(plan.config, frozen)
+        code.freeze(frozen)
+        config = replace_sources(
+            plan.config, lambda kind, key, own: code.moved_reference(own, frozen) if kind == "code" else own
+        )
         variables = {**plan.job.env, CODE_PATH_VARIABLE: os.pathsep.join(map(str, code.import_path(frozen)))}
         try:
             with mock.patch.dict(os.environ, variables):

@@ -1,4 +1,4 @@
-"""Hands a run to submitit: as a batch job, or as a process on this machine."""
+"""Hands runs to submitit: as a batch job or an array, or as a process that starts at once."""
 
 import contextlib
 import os
@@ -6,12 +6,13 @@ import shlex
 import signal
 import subprocess
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import submitit
 
-from runner.launch import Launch, batch_logs, host_libraries, own_code
+from runner.launch import Launch, batch_logs
 from runner.plan import Plan
 from runner.supervisor import supervise
 from trainer.errors import EXIT_BAD_INPUT, BadInput
@@ -21,6 +22,9 @@ CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_RO
 CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 """These say where the cluster is. Slurm's other variables describe the job that the user happens to be in."""
 PASSING_REFUSALS = ("nodes are busy", "node not available", "nodes are not available")
+SRUN_ARGUMENTS = ("--export=ALL", "--kill-on-bad-exit=0", "--wait=0")
+"""A site's defaults may end all tasks with the first."""
+TRIAL_STEP_SECONDS = 60
 
 
 def make_launch(plan: Plan, code_path: Sequence[Path]) -> Launch:
@@ -32,7 +36,7 @@ def make_launch(plan: Plan, code_path: Sequence[Path]) -> Launch:
         "TOKENIZERS_PARALLELISM": "false",
         CODE_PATH_VARIABLE: os.pathsep.join(map(str, code_path)) or None,
         # submitit's local executor overwrites the mask.
-        **({mask: os.environ.get(mask)} if plan.is_local and mask else {}),
+        **({mask: os.environ.get(mask)} if plan.is_on_this_machine and mask else {}),
         **platform.job_variables(job.network.interface),
         **job.env,
     }
@@ -44,7 +48,7 @@ def make_launch(plan: Plan, code_path: Sequence[Path]) -> Launch:
         devices_per_node=resources.devices_per_node,
         cpus_per_node=plan.cpus_per_node,
         megabytes_per_node=plan.megabytes_per_node,
-        needs_ray=plan.placement.needs_ray,
+        needs_ray=plan.placement.needs_ray and not plan.command,
         interface=job.network.interface,
         join_seconds=job.network.join_seconds,
         ray_token=job.network.ray_token,
@@ -52,72 +56,135 @@ def make_launch(plan: Plan, code_path: Sequence[Path]) -> Launch:
         cache_variables=[*CACHE_VARIABLES, *platform.cache_variables],
         limit_seconds=resources.time * 60,
         warning_seconds=plan.warning_seconds,
-        stall_seconds=job.stall_minutes * 60,
-        max_fruitless_attempts=job.max_fruitless_attempts,
+        # An errand has no heartbeat, and saves no progress.
+        stall_seconds=(resources.time if plan.command else job.stall_minutes) * 60,
+        max_fruitless_attempts=1 if plan.command else job.max_fruitless_attempts,
         max_device_hours=job.max_device_hours,
+        host_libraries=str(plan.home.host_libraries),
+        step_nodes=plan.allocation.nodes[: resources.nodes] if plan.allocation else None,
+        after=str(plan.after.path) if plan.after else None,
+        command=plan.command,
     )
 
 
-def queue(plan: Plan) -> str:
-    """Returns the job's id."""
-    if plan.is_local:
-        return _start_here(plan)
+def script_key(plan: Plan) -> str:
+    """Plans with the same key have the same batch script."""
+    return f"{plan.home} {plan.job.model_dump_json(include={'resources', 'slurm', 'setup'})}"
+
+
+def queue(plans: Sequence[Plan], max_parallel: int | None, dependencies: Sequence[str]) -> list[str]:
+    """One job, or one array, of plans that share a script. Returns each one's id."""
+    executor = _SlurmExecutor(plans[0], max_parallel or len(plans), dependencies)
     try:
-        with _clean_environment(plan):
-            return str(_SlurmExecutor(plan).submit(supervise, str(plan.run.path)).job_id)
+        with _clean_environment(plans[0]):
+            return [str(job.job_id) for job in executor.map_array(supervise, [str(plan.run.path) for plan in plans])]
     except submitit.core.utils.FailedJobError as error:
-        raise BadInput(f"Slurm refused the job: {str(error).strip()}") from None
+        said = [line for line in str(error).splitlines() if line.startswith("sbatch:")]
+        raise BadInput(f"Slurm refused the job: {' '.join(said) or str(error).strip()}") from None
 
 
-def batch_script(plan: Plan) -> str:
-    return _SlurmExecutor(plan).script()
+def batch_script(plans: Sequence[Plan], max_parallel: int | None = None) -> str:
+    return _SlurmExecutor(plans[0], max_parallel or len(plans), ()).script(len(plans))
 
 
 def try_sbatch(plan: Plan) -> None:
     """Lets Slurm judge the partition, the account and the resources, without queueing anything."""
     with _clean_environment(plan):
-        trial = subprocess.run(["sbatch", "--test-only"], input=batch_script(plan), capture_output=True, text=True)
+        trial = subprocess.run(["sbatch", "--test-only"], input=batch_script([plan]), capture_output=True, text=True)
     if trial.returncode and not any(phrase in trial.stderr for phrase in PASSING_REFUSALS):
-        resources = plan.job.resources
         raise BadInput(
-            f"Slurm would refuse the job: {' '.join(trial.stderr.split())}. It asks for {resources.nodes} x "
-            f"({resources.devices_per_node} {resources.accelerator} devices, {plan.cpus_per_node} CPUs, "
-            f"{plan.megabytes_per_node}M); see `resources` and `slurm` in the job and site files"
+            f"Slurm would refuse the job: {' '.join(trial.stderr.split())}. It asks for {_request(plan)}; "
+            "see `resources` and `slurm` in the job and site files"
         )
 
 
+def try_step(plan: Plan) -> None:
+    """Lets Slurm judge whether the user's allocation holds the job, by a step that does nothing."""
+    assert plan.allocation is not None
+    said = f"the allocation has only {', '.join(plan.allocation.nodes)}"
+    if plan.job.resources.nodes <= len(plan.allocation.nodes):
+        with _clean_environment(plan):
+            command = [*step_command(plan), f"--immediate={TRIAL_STEP_SECONDS}", "true"]
+            trial = subprocess.run(command, capture_output=True, text=True)
+        if not trial.returncode:
+            return
+        said = " ".join(trial.stderr.split())
+    raise BadInput(
+        f"resources: the job doesn't fit your allocation, job {plan.allocation.job_id}: it asks for {_request(plan)}, "
+        f"and {said}. Lower `resources` (with null, cpus_per_device and memory_per_device take what is there), "
+        "or leave out --local to queue it"
+    )
+
+
+def step_command(plan: Plan) -> list[str]:
+    """With `--overlap`, since the user's shell may itself be a step that holds the whole allocation."""
+    assert plan.allocation is not None
+    resources = plan.job.resources
+    return [
+        *("srun", f"--jobid={plan.allocation.job_id}", "--overlap", f"--job-name={plan.home.path.name}"),
+        *(f"--nodes={resources.nodes}", f"--ntasks={resources.nodes}", "--ntasks-per-node=1"),
+        f"--nodelist={','.join(plan.allocation.nodes[: resources.nodes])}",
+        f"--cpus-per-task={plan.cpus_per_node}",
+        *([f"--gres={plan.gres}"] if plan.gres else []),
+        *([f"--mem={plan.megabytes_per_node}M"] if resources.memory_per_device else []),
+        *("--unbuffered", "--input=none", *SRUN_ARGUMENTS),
+    ]
+
+
+def start_now(plan: Plan) -> str:
+    """On this machine or in the user's allocation. Returns the id of the process that carries it."""
+    python, launch = [plan.python], Launch.read(plan.run)
+    if plan.allocation:
+        # submitit takes the step for a single task.
+        python = [*step_command(plan), "bash", "-c", 'SUBMITIT_LOCAL_GLOBALID=$SLURM_PROCID exec "$@"', "bash", *python]
+        if (left := plan.allocation.seconds_left()) is not None and left < launch.limit_seconds:
+            warning = min(launch.warning_seconds, int(left) // 4)
+            replace(launch, limit_seconds=int(left), warning_seconds=warning).write(plan.run)
+    script = "\n".join([*_shell_preamble(plan), f'exec {shlex.join(python)} "$@"'])
+    executor = submitit.LocalExecutor(batch_logs(plan.home.path), python=shlex.join(["bash", "-c", script, "bash"]))
+    executor.update_parameters(
+        timeout_min=plan.job.resources.time, signal_delay_s=plan.warning_seconds, stderr_to_stdout=True
+    )
+    # On Ctrl-C, submitit's controller would kill the job within a second, in the middle of its save.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGHUP})
+    try:
+        with _clean_environment(plan) if plan.allocation else contextlib.nullcontext():
+            return str(executor.submit(supervise, str(plan.run.path)).job_id)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 class _SlurmExecutor(submitit.SlurmExecutor):
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(batch_logs(plan.run), python=shlex.quote(plan.python))
+    def __init__(self, plan: Plan, max_parallel: int, dependencies: Sequence[str]) -> None:
+        super().__init__(batch_logs(plan.home.path), python=shlex.quote(plan.python))
         resources, slurm = plan.job.resources, plan.job.slurm
-        gres = plan.platform.slurm_gres and f"{slurm.gres or plan.platform.slurm_gres}:{resources.devices_per_node}"
         options: dict[str, Any] = {
             "mem": f"{plan.megabytes_per_node}M",
-            "gres": gres,
+            "gres": plan.gres,
             "requeue": True,
+            # Otherwise it would stay in the queue for ever.
+            "kill-on-invalid-dep": "yes" if plan.after else None,
             **slurm.extra,
         }
+        if dependencies:
+            options["dependency"] = ",".join(map(str, filter(None, [options.get("dependency"), *dependencies])))
         self.update_parameters(
-            job_name=plan.job.name,
+            job_name=plan.home.path.name,
             nodes=resources.nodes,
             ntasks_per_node=1,
             cpus_per_task=plan.cpus_per_node,
             time=resources.time,
             signal_delay_s=plan.warning_seconds,
             **slurm.model_dump(include={"partition", "account", "qos", "constraint", "exclude"}),
+            array_parallelism=max_parallel,
             wckey=None,
             stderr_to_stdout=True,
             additional_parameters={
                 key: value for key, value in options.items() if value is not None and value is not False
             },
             setup=_shell_preamble(plan),
-            # srun doesn't inherit the CPU count, and a site's defaults may end all tasks with the first.
-            srun_args=[
-                f"--cpus-per-task={plan.cpus_per_node}",
-                "--export=ALL",
-                "--kill-on-bad-exit=0",
-                "--wait=0",
-            ],
+            # srun doesn't inherit the CPU count.
+            srun_args=[f"--cpus-per-task={plan.cpus_per_node}", *SRUN_ARGUMENTS],
         )
 
     @classmethod
@@ -125,8 +192,17 @@ class _SlurmExecutor(submitit.SlurmExecutor):
         """The script can be shown where there is no Slurm."""
         return 2
 
-    def script(self) -> str:
+    def script(self, tasks: int) -> str:
+        self.parameters["map_count"] = tasks if tasks > 1 else None
         return self._make_submission_file_text(self._submitit_command_str, "")
+
+
+def _request(plan: Plan) -> str:
+    resources = plan.job.resources
+    return (
+        f"{resources.nodes} x ({resources.devices_per_node} {resources.accelerator} devices, "
+        f"{plan.cpus_per_node} CPUs, {plan.megabytes_per_node}M)"
+    )
 
 
 def _shell_preamble(plan: Plan) -> list[str]:
@@ -134,27 +210,13 @@ def _shell_preamble(plan: Plan) -> list[str]:
         f"{{ {command.strip()}\n}} || {{ echo 'error: setup command {number} failed' >&2; exit {EXIT_BAD_INPUT}; }}"
         for number, command in enumerate(plan.job.setup, 1)
     ]
-    frozen = shlex.quote(f"{own_code(plan.run)}:{host_libraries(plan.run)}")
+    frozen = shlex.quote(f"{plan.home.own_code}:{plan.home.host_libraries}")
     return [
         *lines,
         # Python searches the current folder first, and that may be a checkout with edits.
-        f"cd {shlex.quote(str(plan.run.path))} || exit {EXIT_BAD_INPUT}",
+        f"cd {shlex.quote(str(plan.home.path))} || exit {EXIT_BAD_INPUT}",
         f'export PYTHONPATH={frozen}"${{PYTHONPATH:+:$PYTHONPATH}}"',
     ]
-
-
-def _start_here(plan: Plan) -> str:
-    script = "\n".join([*_shell_preamble(plan), f'exec {shlex.quote(plan.python)} "$@"'])
-    executor = submitit.LocalExecutor(batch_logs(plan.run), python=shlex.join(["bash", "-c", script, "bash"]))
-    executor.update_parameters(
-        timeout_min=plan.job.resources.time, signal_delay_s=plan.warning_seconds, stderr_to_stdout=True
-    )
-    # On Ctrl-C, submitit's controller would kill the job within a second, in the middle of its save.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGHUP})
-    try:
-        return str(executor.submit(supervise, str(plan.run.path)).job_id)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Copies our code, the user's code and their data into the run's folder, so that later edits can't reach a job."""
 
+import functools
 import importlib
 import os
 import shutil
@@ -8,15 +9,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.launch import host_libraries, own_code
+from runner.launch import Home
 from trainer.config import Config
 from trainer.errors import BadInput
 from trainer.identity import digest, file_digest
-from trainer.run_folder import RunFolder
 from trainer.sources import Kind, list_sources, replace_sources
 from trainer.user_code import split_reference
 
 MAX_CODE_FILES, MAX_CODE_BYTES = 10_000, 256 * 2**20
+OWN_PACKAGES = ("hardware", "runner", "trainer")
+HOST_PACKAGES = ("submitit", "cloudpickle", "typing_extensions")
 
 
 @dataclass(frozen=True)
@@ -83,47 +85,59 @@ class UserCode:
         root = next(root for root in self.roots if root.holds(path))
         return root.copy_in(frozen) / path.relative_to(root.folder)
 
-    def freeze(self, config: Config, frozen: Path) -> Config:
+    def freeze(self, frozen: Path) -> None:
         for root in self.roots:
             _copy_once({name: root.folder / name for name in root.digests}, root.copy_in(frozen))
 
-        def replace(kind: Kind, key: str, reference: str) -> str:
-            if kind != "code":
-                return reference
-            file, name = split_reference(reference)
-            return f"{self.moved(file, frozen)}:{name}"
+    def moved_reference(self, reference: str, frozen: Path) -> str:
+        file, name = split_reference(reference)
+        return f"{self.moved(file, frozen)}:{name}"
 
+
+class Freezer:
+    """Copies each file once, however many runs name it."""
+
+    def __init__(self) -> None:
+        self._freeze_data = functools.cache(_freeze_data)
+
+    def freeze(self, config: Config, code: UserCode, frozen: Path) -> Config:
+        """Downloads are copied too: a cache may be cleared, or lie where the nodes can't see it."""
+
+        def replace(kind: Kind, key: str, reference: str) -> str:
+            if kind == "code":
+                return code.moved_reference(reference, frozen)
+            return self._freeze_data(reference, frozen) if kind == "data" else reference
+
+        code.freeze(frozen)
         return replace_sources(config, replace)
 
 
-def freeze_data(config: Config, frozen: Path) -> Config:
-    """Downloads are copied too: a cache may be cleared, or lie where the nodes can't see it."""
-
-    def replace(kind: Kind, key: str, reference: str) -> str:
-        file = Path(reference)
-        if kind != "data" or not file.is_absolute():
-            return reference
-        folder = frozen / "data" / digest([file.name, file_digest(file)])
-        _copy_once({file.name: file}, folder)
-        return str(folder / file.name)
-
-    return replace_sources(config, replace)
+def freeze_own_code(home: Home) -> None:
+    _copy(_package_files(OWN_PACKAGES), home.own_code)
+    _copy(_package_files(HOST_PACKAGES), home.host_libraries)
 
 
-def freeze_own_code(run: RunFolder) -> None:
-    """Every submission brings its own version of Baton, which wrote the files that it will read."""
-    packages = {
-        own_code(run): ("hardware", "runner", "trainer"),
-        host_libraries(run): ("submitit", "cloudpickle", "typing_extensions"),
-    }
-    for target, names in packages.items():
-        files: dict[str, Path] = {}
-        for name in names:
-            source = Path(str(importlib.import_module(name).__file__))
-            top = source.parent if source.name == "__init__.py" else source
-            found = top.rglob("*.py") if top.is_dir() else [top]
-            files |= {str(file.relative_to(top.parent)): file for file in found if not file.name.startswith("test_")}
-        _copy(files, target)
+def own_code_digest() -> str:
+    return digest({name: file_digest(file) for name, file in _package_files(OWN_PACKAGES).items()})
+
+
+def _freeze_data(reference: str, frozen: Path) -> str:
+    file = Path(reference)
+    if not file.is_absolute() or file.is_relative_to(frozen):
+        return reference
+    folder = frozen / "data" / digest([file.name, file_digest(file)])
+    _copy_once({file.name: file}, folder)
+    return str(folder / file.name)
+
+
+def _package_files(names: Sequence[str]) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for name in names:
+        source = Path(str(importlib.import_module(name).__file__))
+        top = source.parent if source.name == "__init__.py" else source
+        found = top.rglob("*.py") if top.is_dir() else [top]
+        files |= {str(file.relative_to(top.parent)): file for file in found if not file.name.startswith("test_")}
+    return files
 
 
 def _walk(folder: Path) -> Iterator[Path]:

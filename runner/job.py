@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from hardware import DEFAULT_ACCELERATOR, PLATFORMS
 from runner.units import Megabytes, Minutes
@@ -11,6 +11,7 @@ from trainer.config.fields import LocalPath, Many, Named, Options, Section
 from trainer.config.layers import suggest
 
 MAX_NAME_BYTES = 200
+NAME_RULE = f"a name is up to {MAX_NAME_BYTES} letters, digits and `_.,=+-`, and starts with none of the last five"
 
 OWNED_SBATCH_OPTIONS = {
     **{key: f"set slurm.{key}" for key in ("partition", "account", "qos", "constraint", "exclude")},
@@ -24,6 +25,10 @@ OWNED_SBATCH_OPTIONS = {
     **dict.fromkeys(("array", "wrap", "wait", "test-only", "parsable"), "Baton queues the job"),
 }
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)$", re.IGNORECASE)
+
+
+def is_name(text: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.,=+-]*", text)) and len(text.encode()) <= MAX_NAME_BYTES
 
 
 def _one_line(text: str) -> str:
@@ -122,7 +127,7 @@ class Site(Section):
     setup: Many[str] = Field(default_factory=list)
     """Shell commands that run before the job, such as `module load`. One that fails ends it."""
     max_device_hours: PositiveFloat | None = None
-    """Over all attempts. The run saves and stops when they are spent."""
+    """Over all attempts of a run, or of each point of a sweep. It saves and stops when they are spent."""
     stall_minutes: PositiveFloat = 30.0
     """An attempt that finishes no response, micro-batch or model load for this long is ended."""
     max_fruitless_attempts: PositiveInt = 3
@@ -139,6 +144,21 @@ class Site(Section):
         return variables
 
 
+class SweepOptions(Section):
+    variants: Named[Any] = Field(default_factory=dict)
+    """By label, the keys that each variant sets, such as `{baseline: {}, wide: {algorithm.clip_high: 0.28}}`."""
+    grid: Named[Any] = Field(default_factory=dict)
+    """By dotted key, the list of its values. Every combination is a point."""
+    random: Named[Any] = Field(default_factory=dict)
+    """By dotted key, `{uniform: [LOW, HIGH]}`, `{log_uniform: [LOW, HIGH]}` or `{choice: [...]}`."""
+    random_draws: PositiveInt | None = None
+    """How many times the `random` keys are drawn. Each draw is combined with the grid and the variants."""
+    random_seed: NonNegativeInt = 0
+    """Decides the draws."""
+    max_parallel: PositiveInt | None = None
+    """How many points Slurm may run at once; by default all."""
+
+
 class Job(Site):
     name: str
     """Of the run and its folder; by default the job file's."""
@@ -147,11 +167,11 @@ class Job(Site):
     code: Many[LocalPath] = Field(default_factory=list)
     """Folders or files to freeze and make importable; by default the Python files beside those named."""
 
+    sweep: SweepOptions | None = None
+
     @field_validator("name")
     @classmethod
     def _folder_name(cls, name: str) -> str:
-        if not re.fullmatch(r"\w[\w.,=+-]*", name) or len(name.encode()) > MAX_NAME_BYTES:
-            raise ValueError(
-                f"a name is up to {MAX_NAME_BYTES} letters, digits and `_.,=+-`, and starts with none of the last five"
-            )
+        if not is_name(name):
+            raise ValueError(NAME_RULE)
         return name

@@ -10,27 +10,60 @@ from pathlib import Path
 
 from trainer.run_folder import RunFolder, read_json, write_json
 
+SWEEP_RECORD = "sweep.json"
+
 
 def frozen_folder(run: RunFolder) -> Path:
     return run.path / "frozen"
-
-
-def own_code(run: RunFolder) -> Path:
-    return frozen_folder(run) / "baton"
-
-
-def host_libraries(run: RunFolder) -> Path:
-    """submitit and what it imports, for the supervisor alone."""
-    return frozen_folder(run) / "host"
 
 
 def job_file(run: RunFolder) -> Path:
     return run.path / "job.yaml"
 
 
-def batch_logs(run: RunFolder) -> Path:
+def home_folder(run: RunFolder) -> Path:
+    """The sweep's folder for one of its points, and else the run's own."""
+    return run.path.parent if (run.path.parent / SWEEP_RECORD).is_file() else run.path
+
+
+def batch_logs(home: Path) -> Path:
     """submitit's folder: the batch script, and what was printed before a supervisor took over."""
-    return run.logs / "batch"
+    return home / "logs" / "batch"
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where a job's files lie. The points of a sweep share theirs."""
+
+    path: Path
+    frozen: Path
+    """Holds the copies of the user's code and data."""
+    release: Path
+    """Holds the copy of Baton."""
+
+    @classmethod
+    def at(cls, path: Path) -> Home:
+        return cls(path, path / "frozen", path / "frozen")
+
+    @property
+    def own_code(self) -> Path:
+        return self.release / "baton"
+
+    @property
+    def host_libraries(self) -> Path:
+        """submitit and what it imports, for the supervisor alone."""
+        return self.release / "host"
+
+
+@dataclass(frozen=True)
+class Command:
+    """What an errand runs in the trainer's place."""
+
+    words: list[str]
+    folder: str
+    """Its working directory."""
+    output_file: str | None = None
+    """Gets what it prints, besides the log."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +89,20 @@ class Launch:
     stall_seconds: float
     max_fruitless_attempts: int
     max_device_hours: float | None
+    host_libraries: str
+    step_nodes: list[str] | None = None
+    """Inside an allocation of the user's, the nodes that the run takes."""
+    after: str | None = None
+    """The folder of the run that must have finished."""
+    command: Command | None = None
 
     @classmethod
     def read(cls, run: RunFolder) -> Launch:
-        return cls(**read_json(frozen_folder(run) / "launch.json"))
+        fields = read_json(frozen_folder(run) / "launch.json")
+        return cls(**fields | {"command": fields.get("command") and Command(**fields["command"])})
 
     def write(self, run: RunFolder) -> None:
+        frozen_folder(run).mkdir(exist_ok=True)
         write_json(frozen_folder(run) / "launch.json", asdict(self))
 
     def node_command(self, run: RunFolder, attempt: str, rank: str, names: str) -> list[str]:
@@ -92,8 +133,12 @@ class Submission:
     time: float
     first_attempt: int
     job_id: str | None = None
-    """None while `sbatch` runs, and if it failed. Without Slurm, the id of a process."""
+    """None until the job is handed over, and if that failed. Without Slurm, the id of a process."""
     is_cancelled: bool = False
+    submitter: int | None = None
+    """The process that has yet to hand the job over."""
+    allocation: str | None = None
+    """The job of the user's own in which it runs."""
 
     @classmethod
     def read(cls, run: RunFolder) -> Submission | None:

@@ -17,13 +17,13 @@ def plain(text: str) -> str:
 
 class LogReader:
     def __init__(self, run: RunFolder, node: int, first_attempt: int, last_attempt: int | None = None) -> None:
-        self._run, self._node = run, node
+        self.run, self._node = run, node
         self._attempts = slice(first_attempt - 1, last_attempt)
         self._offsets: dict[Path, int] = {}
 
     def new_lines(self) -> Iterator[str]:
         """Whole lines, each once."""
-        for attempt in self._run.attempts()[self._attempts]:
+        for attempt in self.run.attempts()[self._attempts]:
             file = AttemptFiles(attempt.path).log_file(self._node)
             if not file.is_file():
                 continue

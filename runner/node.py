@@ -11,7 +11,9 @@ import psutil
 
 from hardware import PLATFORMS
 from runner.attempts import AttemptFiles
+from runner.errand_command import run_command
 from runner.launch import Launch
+from runner.succession import take_result
 from trainer.errors import (
     EXIT_BAD_INPUT,
     EXIT_FAILED,
@@ -49,9 +51,13 @@ class Node:
                 f"torch sees {found} {platform.name} devices on {self.names[self.rank]}, and the job asked for "
                 f"{launch.devices_per_node} ({mask}); check slurm.gres, the driver, and how torch was built"
             )
+        if launch.after and self.rank == 0:
+            take_result(self.run, RunFolder(Path(launch.after)))
         alone = launch.nodes == 1 and launch.interface is None
         address = LOOPBACK if alone else find_address(launch.interface, self.names[self.rank])
         set_variables(os.environ, ray_variables(address, self.attempt.token_file if launch.ray_token else None))
+        if launch.command:
+            return run_command(launch.command, self.run, self.attempt)
         if not launch.needs_ray:
             return self._train(None)
         if launch.ray_token:

@@ -80,7 +80,9 @@ def decide(attempts: Sequence[Attempt], first_of_submission: int, launch: Launch
 
     if last.cause in (FINISHED, CANCEL):
         return settled(FINISHED if last.cause == FINISHED else CANCELLED)
-    if last.cause in (BAD_INPUT, NODE_MISSING) or (launch.is_local and last.cause in _FAULTS):
+    # An errand has no checkpoint to go on from, and may not bear being run twice.
+    is_retried = not launch.is_local and launch.command is None
+    if last.cause in (BAD_INPUT, NODE_MISSING) or (last.cause in _FAULTS and not is_retried):
         return settled(FAILED)
     spent = device_hours(attempts)
     if launch.max_device_hours is not None and (last.cause == BUDGET or spent >= launch.max_device_hours):

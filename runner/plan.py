@@ -1,5 +1,6 @@
 """From a job file, a site file and the command line to one run, without touching model, data or Slurm."""
 
+import functools
 import os
 import re
 import shutil
@@ -10,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from hardware import PLATFORMS, Platform
+from runner.allocation import Allocation, current_allocation
 from runner.job import Job, Site
+from runner.launch import Command, Home
 from trainer.config import Config
 from trainer.config.fields import resolve_path
 from trainer.config.layers import Override, assign, locate, merge, parse_override, split_override, validate
-from trainer.config.loading import resolve_config
+from trainer.config.loading import read_config, resolve_config
 from trainer.config.yaml_text import Scalar, Tree, read_yaml
 from trainer.errors import BadInput, Faults
 from trainer.placement import Placement, place
@@ -30,6 +33,20 @@ class Plan:
     run: RunFolder
     placement: Placement
     is_local: bool
+    """It starts at once, on this machine or in `allocation`, and is never requeued."""
+    home: Home
+    allocation: Allocation | None = None
+    after: RunFolder | None = None
+    """A run that has yet to finish, and that this one waits for."""
+    command: Command | None = None
+
+    @property
+    def name(self) -> str:
+        return self.run.path.relative_to(self.home.path.parent).as_posix()
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        return self.is_local and self.allocation is None
 
     @property
     def platform(self) -> Platform:
@@ -37,19 +54,24 @@ class Plan:
 
     @property
     def python(self) -> str:
-        return sys.executable if self.is_local else self.job.slurm.python or sys.executable
+        return sys.executable if self.is_on_this_machine else self.job.slurm.python or sys.executable
 
     @property
     def cpus_per_node(self) -> int:
         resources = self.job.resources
         if self.is_local and resources.cpus_per_device is None:
-            return len(os.sched_getaffinity(0))
+            return self.allocation.cpus_per_node if self.allocation else len(os.sched_getaffinity(0))
         return resources.devices_per_node * (resources.cpus_per_device or self.platform.default_cpus_per_device)
 
     @property
     def megabytes_per_node(self) -> int:
         resources = self.job.resources
         return resources.devices_per_node * (resources.memory_per_device or self.platform.default_megabytes_per_device)
+
+    @property
+    def gres(self) -> str | None:
+        name = self.platform.slurm_gres
+        return name and f"{self.job.slurm.gres or name}:{self.job.resources.devices_per_node}"
 
     @property
     def warning_seconds(self) -> int:
@@ -75,38 +97,78 @@ def load_site(file: Path | None) -> Site:
     return validate(read_yaml(file), Site, file) if file else Site()
 
 
+def is_job_key(key: str) -> bool:
+    return key.partition(".")[0] in Job.model_fields
+
+
 def make_plan(job_file: Path, arguments: Sequence[str], site_file: Path | None, is_local: bool) -> Plan:
-    """Later wins: config, site, job, command line."""
-    faults = Faults()
-    site, own = read_yaml(site_file) if site_file else {}, read_yaml(job_file)
-    if misplaced := [key for key in site if key in Job.model_fields and key not in Site.model_fields]:
-        faults.add(*(f"{locate(site, key, job_file)}: belongs in a job file, not in a site's" for key in misplaced))
-    if "config" not in own and {"model", "data", "extends"} & set(own):
-        raise BadInput(f"{job_file} is a config; give a job file that names it with `config: {job_file.name}`")
-    overrides = [*_take_overrides(site, job_file, faults), *_take_overrides(own, job_file, faults)]
-    tree = merge(merge({"name": re.sub(r"[^\w.,=+-]+", "-", job_file.stem)}, site), own)
-    for argument in arguments:
+    """Of the job without its sweep."""
+    return Layers(job_file, arguments, site_file, is_local).plan()
+
+
+class Layers:
+    """A job's files and command line, read once. Later wins: config, site, job, command line, sweep point."""
+
+    def __init__(self, job_file: Path, arguments: Sequence[str], site_file: Path | None, is_local: bool) -> None:
+        faults = Faults()
+        site, own = read_yaml(site_file) if site_file else {}, read_yaml(job_file)
+        if misplaced := [key for key in site if key in Job.model_fields and key not in Site.model_fields]:
+            faults.add(*(f"{locate(site, key, job_file)}: belongs in a job file, not in a site's" for key in misplaced))
+        if "config" not in own and {"model", "data", "extends"} & set(own):
+            raise BadInput(f"{job_file} is a config; give a job file that names it with `config: {job_file.name}`")
+        overrides = [*_take_overrides(site, job_file, faults), *_take_overrides(own, job_file, faults)]
+        tree = merge(merge({"name": re.sub(r"[^\w.,=+-]+", "-", job_file.stem)}, site), own)
+        for argument in arguments:
+            with faults.gather():
+                argument = argument.removeprefix("set.")
+                if is_job_key(split_override(argument)[0]):
+                    tree = assign(tree, *parse_override(argument, Job), Job)
+                else:
+                    overrides.append(parse_override(argument, Config))
+        self.file = job_file
+        self.sweep: Any = tree.pop("sweep", None)
+        self._overrides = overrides + _take_overrides(tree, job_file, faults)
+        self._tree, self._faults = tree, faults
+        self._is_local, self._allocation = is_local, current_allocation() if is_local else None
+        self._read_config = functools.cache(read_config)
+
+    @property
+    def output(self) -> Path | None:
+        """None also where the job's own check reports a fault."""
+        try:
+            return resolve_path(self._tree.get("output"))
+        except ValueError:
+            return None
+
+    @property
+    def written_folder(self) -> Path:
+        """For a run's own `job.yaml`, which names its folder in full."""
+        return Path(str(self._tree.get("output")), str(self._tree["name"]))
+
+    def plan(self, point: Sequence[Override] = ()) -> Plan:
+        faults, tree, overrides = Faults(), self._tree, list(self._overrides)
         with faults.gather():
-            argument = argument.removeprefix("set.")
-            if split_override(argument)[0].partition(".")[0] in Job.model_fields:
-                tree = assign(tree, *parse_override(argument, Job), Job)
+            self._faults.raise_any()
+        for key, value in point:
+            if is_job_key(key):
+                tree = assign(tree, key, value, Job)
             else:
-                overrides.append(parse_override(argument, Config))
-    overrides += _take_overrides(tree, job_file, faults)
-    job = config = None
-    with faults.gather():
-        job = validate(tree, Job, job_file, [Config])
-    with faults.gather():
-        if file := _config_file(tree, job_file):
-            config = resolve_config(file, overrides, [Job])
-    if job and config:
+                overrides.append((key, value))
+        job = config = None
         with faults.gather():
-            resources = job.resources
-            placement = place(config, PLATFORMS[resources.accelerator], resources.nodes, resources.devices_per_node)
-        faults.add(*_job_faults(job, tree, job_file))
-    faults.raise_any()
-    assert job and config
-    return Plan(job, config, RunFolder(output_folder(job) / job.name), placement, is_local)
+            job = validate(tree, Job, self.file, [Config])
+        with faults.gather():
+            if file := job.config if job and job.config.is_file() else _config_file(tree, self.file):
+                config = resolve_config(self._read_config(file), file, overrides, [Job])
+        if job and config:
+            with faults.gather():
+                resources = job.resources
+                placement = place(config, PLATFORMS[resources.accelerator], resources.nodes, resources.devices_per_node)
+            faults.add(*_job_faults(job, tree, self.file))
+        faults.raise_any()
+        assert job and config
+        folder = output_folder(job) / job.name
+        return Plan(job, config, RunFolder(folder), placement, self._is_local, Home.at(folder), self._allocation)
 
 
 def _take_overrides(tree: Tree, file: Path, faults: Faults) -> list[Override]:

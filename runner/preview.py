@@ -1,20 +1,55 @@
-"""What `submit --dry-run` prints."""
+"""What `submit --dry-run` prints. All but the scripts is a comment, so for one run the whole is a batch script too."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from runner.executors import batch_script, make_launch
+from runner.arrays import split_into_arrays
+from runner.attempts import FINISHED
+from runner.executors import batch_script, make_launch, step_command
 from runner.freeze import UserCode
-from runner.launch import frozen_folder
 from runner.plan import Plan
+from runner.status import Status, read_statuses
+from runner.sweep import Sweep
+from runner.sweep_sources import SweepSources
+from runner.tables import points_table
 
 
 def preview(plan: Plan) -> Iterator[str]:
-    """All but the script is a comment, so the whole is a batch script too."""
+    return _preview_array([plan], None)
+
+
+def preview_sweep(sweep: Sweep, is_fresh: bool) -> Iterator[str]:
+    statuses = {} if is_fresh else {status.run: status for status in read_statuses(sweep.folder.points())}
+    sources = SweepSources.fresh() if is_fresh else SweepSources.read(sweep.folder)
+    due = [sources.pin(plan, sweep.folder) for plan in sweep.plans if _seems_due(plan, statuses.get(plan.run))]
+    states = [statuses[plan.run].state if plan.run in statuses else "new" for plan in sweep.plans]
+    yield from _comments(points_table(sweep.plans, states, due))
+    arrays = split_into_arrays(due)
+    for number, array in enumerate(arrays, 1):
+        points = f"{len(array):,} points, shown for the first" if len(array) > 1 else "1 point"
+        yield from ("", f"# Array {number} of {len(arrays)}: {points}, {array[0].run.path.name}")
+        yield from _preview_array(array, sweep.max_parallel)
+
+
+def _seems_due(plan: Plan, status: Status | None) -> bool:
+    """Without the data, nobody knows how many steps `data_epochs` are."""
+    if status is None:
+        return True
+    return not status.is_live and (status.state != FINISHED or (plan.config.trainer.steps or 0) > status.step)
+
+
+def _preview_array(plans: Sequence[Plan], max_parallel: int | None) -> Iterator[str]:
+    plan = plans[0]
     code = UserCode.find(plan.job.code, plan.config)
-    launch, placement = make_launch(plan, code.import_path(frozen_folder(plan.run))), plan.placement
-    yield "# The job runs on this machine, with no batch script." if plan.is_local else batch_script(plan)
+    launch, placement = make_launch(plan, code.import_path(plan.home.frozen)), plan.placement
+    if plan.allocation:
+        yield from _comments(["The job runs in your allocation, as the step", f"  {shlex.join(step_command(plan))}"])
+    elif plan.is_local:
+        yield "# The job runs on this machine, with no batch script."
+    else:
+        yield batch_script(plans, max_parallel)
     notes = [
+        *([f"It starts once {plan.after.path} has finished."] if plan.after else []),
         f"Learner ranks: {len(placement.learner)}. {placement.engine} samplers: {len(placement.replicas)}, "
         f"{'on the same devices' if placement.is_shared else 'on devices of their own'}.",
         "",
@@ -28,4 +63,8 @@ def preview(plan: Plan) -> Iterator[str]:
     variables = {**launch.scratch_variables("NODE_SCRATCH"), "TMPDIR": "NODE_SCRATCH", **launch.variables}
     for name, value in variables.items():
         notes.append(f"  unset {name}" if value is None else f"  {name}={shlex.quote(value)}")
-    yield from (f"# {line}".rstrip() for note in notes for line in note.split("\n"))
+    yield from _comments(notes)
+
+
+def _comments(notes: Iterable[str]) -> Iterator[str]:
+    return (f"# {line}".rstrip() for note in notes for line in note.split("\n"))

@@ -1,32 +1,41 @@
-"""The plan for going on with a run, from what its folder holds."""
+"""The plan for going on with a run, or for an errand on it, from what its folder holds."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from runner.launch import Submission, job_file
-from runner.plan import Plan, has_slurm, make_plan
+from runner.plan import Layers, Plan, has_slurm
 from trainer.errors import BadInput
 from trainer.run_folder import RunFolder
 from trainer.sources import Kind, replace_sources
 from trainer.user_code import split_reference
 
 
-def resume_plan(run: RunFolder, arguments: Sequence[str], is_local: bool, reread: bool) -> Plan:
-    """It uses the frozen code and data, or with `reread` the user's own files as they are now."""
+def recorded_plan(run: RunFolder, arguments: Sequence[str], is_local: bool) -> Plan:
+    """With the run's frozen code and data. A run that ran on this machine stays here."""
     submission = Submission.read(run)
     if submission is None:
         raise BadInput(f"{run.path} was not submitted by the runner; submit a job with its name and output instead")
-    if moved := [argument for argument in arguments if argument.partition("=")[0] in ("name", "output")]:
-        raise BadInput(f"command line: {moved[0]}: a run stays in its folder; branch it with `submit --from`")
-    is_local = is_local or submission.is_local or not has_slurm()
-    recorded = make_plan(job_file(run), (), None, is_local).run.path
-    if not recorded.exists() or not recorded.samefile(run.path):
-        raise BadInput(f"{run.path} was moved from {recorded}; submit its job again with its new name and output")
-    plan = make_plan(job_file(run), arguments, None, is_local)
-    if not reread:
-        return plan
-    origins: dict[str, str] = run.read_record()["origins"]
+    if "command" in run.read_record():
+        raise BadInput(f"{run.path} is an errand, not a run; give the command that made it again")
+    for argument in arguments:
+        if (key := argument.partition("=")[0].partition(".")[0]) in ("name", "output"):
+            raise BadInput(f"command line: {argument}: a run stays in its folder; branch it with `submit --from`")
+        if key == "sweep":
+            raise BadInput(f"command line: {argument}: to change a sweep, submit its job again")
+    is_local = is_local or (submission.is_local and not submission.allocation) or not has_slurm()
+    layers = Layers(job_file(run), arguments, None, is_local)
+    if not layers.written_folder.exists() or not layers.written_folder.samefile(run.path):
+        raise BadInput(
+            f"{run.path} was moved from {layers.written_folder}; submit its job again with its new name and output"
+        )
+    return layers.plan()
+
+
+def with_own_files(plan: Plan) -> Plan:
+    """With the user's code and data as they are now, instead of the frozen copies."""
+    origins: dict[str, str] = plan.run.read_record()["origins"]
 
     def original(kind: Kind, key: str, reference: str) -> str:
         origin = origins.get(reference, reference)

@@ -66,7 +66,7 @@ class SlurmJob:
         self._output_start = output.stat().st_size if output.exists() else 0
 
     def verdict(self) -> Verdict:
-        job = self._show()
+        job = job_fields(self._job_id)
         try:
             farewells = _FAREWELL.findall(self._output.read_bytes()[self._output_start :].decode(errors="replace"))
         except OSError:
@@ -74,30 +74,35 @@ class SlurmJob:
         return read_verdict(job, self._restarts, farewells[-1] if farewells else None)
 
     def seconds_left(self) -> float | None:
-        job = self._show()
-        limit, used = _seconds(job.get("TimeLimit", "")), _seconds(job.get("RunTime", ""))
-        return None if limit is None or used is None else limit - used
+        return seconds_left(job_fields(self._job_id))
 
     def kill_wait_seconds(self) -> int:
-        match = re.search(r"^KillWait\s*= (\d+)", _scontrol("show", "config")[1], re.MULTILINE)
+        match = re.search(r"^KillWait\s*= (\d+)", scontrol("show", "config")[1], re.MULTILINE)
         return int(match[1]) if match else DEFAULT_KILL_WAIT_SECONDS
 
     def requeue(self) -> str | None:
         """Returns what went wrong."""
         for _ in range(REQUEUE_TRIES):
-            worked, said = _scontrol("requeue", self._job_id)
+            worked, said = scontrol("requeue", self._job_id)
             # Slurm may have requeued the job itself in the meantime, and then refuses.
             if worked or self.verdict().is_requeued:
                 return None
             time.sleep(1)
         return said.strip()
 
-    def _show(self) -> dict[str, str]:
-        worked, said = _scontrol("show", "job", "--oneliner", self._job_id)
-        return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", said))) if worked else {}
+
+def job_fields(job_id: str) -> dict[str, str]:
+    """Empty if Slurm doesn't answer, or doesn't know the job."""
+    worked, said = scontrol("show", "job", "--oneliner", job_id)
+    return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", said))) if worked else {}
 
 
-def _scontrol(*arguments: str) -> tuple[bool, str]:
+def seconds_left(job: dict[str, str]) -> int | None:
+    limit, used = parse_seconds(job.get("TimeLimit", "")), parse_seconds(job.get("RunTime", ""))
+    return None if limit is None or used is None else limit - used
+
+
+def scontrol(*arguments: str) -> tuple[bool, str]:
     try:
         reply = subprocess.run(["scontrol", *arguments], capture_output=True, timeout=SCONTROL_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -105,8 +110,9 @@ def _scontrol(*arguments: str) -> tuple[bool, str]:
     return reply.returncode == 0, (reply.stderr if reply.returncode else reply.stdout).decode(errors="replace")
 
 
-def _seconds(text: str) -> int | None:
-    match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", text)
+def parse_seconds(text: str) -> int | None:
+    """Of a time as Slurm prints it."""
+    match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text)
     if not match:
         return None
     days, hours, minutes, seconds = (int(part or 0) for part in match.groups())

@@ -1,30 +1,31 @@
-"""Checks a job, makes sure that it is the run that its folder holds, freezes it and queues it."""
+"""Checks a job, makes sure that it is the run that its folder holds, freezes it and hands it over."""
 
 import contextlib
 import errno
 import fcntl
 import logging
 import shlex
-import socket
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from runner.attempts import device_hours, read_attempts
 from runner.branch import Branch
 from runner.checks import Checked, check_plan
-from runner.executors import make_launch, queue
-from runner.freeze import freeze_data, freeze_own_code
-from runner.launch import Submission, frozen_folder, job_file
+from runner.executors import make_launch
+from runner.freeze import Freezer, freeze_own_code
+from runner.handover import hand_over
+from runner.launch import job_file
 from runner.plan import Plan
-from runner.registry import register
 from runner.status import read_statuses
+from runner.succession import awaits_model
+from runner.sweep_folder import SweepFolder
 from trainer.config import Config
 from trainer.config.yaml_text import dump_yaml
 from trainer.errors import BadInput
-from trainer.identity import differences, identify, new_record, package_versions, record_changes
+from trainer.identity import differences, new_record, package_versions, record_changes
 from trainer.run_folder import RunFolder, write_file, write_json
 from trainer.sources import list_sources
 
@@ -40,50 +41,78 @@ class Intent:
     branch: Branch | None = None
 
 
-def submit(plan: Plan, intent: Intent) -> str | None:
-    """Returns the job's id, or None if the run is finished already."""
-    run = plan.run
-    require_free(run)
+def submit(plan: Plan, intent: Intent) -> bool:
+    """False if the run is finished already."""
+    _require_free(plan.run, intent)
     checked = check_plan(plan, fetch_weights=True)
-    with _locked(run):
-        require_free(run)
-        identity, code = identify(checked.config), checked.code.identity()
-        record = new_record(run, identity)
-        if run.exists() and not intent.restart:
-            record = run.read_record()
-            changes = find_changes(record, checked)
-            if changes and not intent.accept_changes:
-                raise BadInput(refusal_of_changes(run, changes))
-            if intent.branch and record.get("branched_from") != intent.branch.label:
-                raise BadInput(f"--from: {run.path} exists already; give the branch another name with name=NAME")
-            if _is_finished(run, checked):
-                return None
-            _require_budget(plan)
-            record_changes(record, run, changes)
-        else:
-            _make_new(run, intent, record, identity)
-        record |= {"identity": identity, "code": code, "versions": package_versions()}
-        _freeze(plan, checked, record)
-        submission = Submission(plan.is_local, socket.gethostname(), time.time(), len(run.attempts()) + 1)
-        submission.write(run)
-        register(run)
-        job_id = queue(plan)
-        replace(submission, job_id=job_id).write(run)
-        return job_id
+    with locked(plan.run.path.parent):
+        if not review(plan, checked, intent):
+            return False
+        if intent.restart:
+            move_aside(plan.run.path)
+        freeze_own_code(plan.home)
+        freeze_run(plan, checked, open_record(plan, checked, intent), Freezer(), plan)
+        hand_over([plan])
+    return True
 
 
-def require_free(run: RunFolder) -> None:
-    if not run.exists():
-        run.require_unused()
-    elif (status := read_statuses([run])[0]).state in ("pending", "running"):
+def review(plan: Plan, checked: Checked, intent: Intent) -> bool:
+    """Whether there is work to do in the run's folder. It changes nothing."""
+    run = plan.run
+    _require_free(run, intent)
+    require_branch(plan, checked, intent)
+    if intent.restart or not run.exists():
+        return True
+    if not intent.accept_changes:
+        require_same(run, checked)
+    if is_finished(run, checked):
+        return False
+    if spent := spent_budget(plan):
+        raise BadInput(spent)
+    return True
+
+
+def require_same(run: RunFolder, checked: Checked) -> None:
+    if changes := find_changes(run.read_record(), checked):
         raise BadInput(
-            f"{run.path} is {status.state} as job {status.job_id}, and a run has one writer. Wait for it, give this "
-            f"one another name with name=NAME, or end it with `python -m runner cancel {shlex.quote(str(run.path))}`"
+            f"{run.path} holds a run that began with other inputs:\n  " + "\n  ".join(changes) + "\n"
+            "Give this one another name with name=NAME, move the old run aside with `submit --restart`, or go on "
+            f"with the changes: `python -m runner resume {shlex.quote(str(run.path))} --accept-changes [KEY=VALUE...]`"
         )
 
 
+def require_unused(run: RunFolder) -> None:
+    if SweepFolder(run.path).exists():
+        raise BadInput(
+            f"{run.path} holds a sweep. Give this run another name with name=NAME, or move the sweep aside with "
+            "`submit --restart`"
+        )
+    run.require_unused()
+
+
+def require_idle(folder: Path) -> None:
+    """Of a run's folder, or a sweep's."""
+    runs = [RunFolder(folder)] if RunFolder(folder).exists() else SweepFolder(folder).points()
+    if status := next((status for status in read_statuses(runs) if status.is_live), None):
+        job = f" as job {status.job_id}" if status.job_id else ""
+        raise BadInput(
+            f"{status.run.path} is {status.state}{job}, and a run has one writer. Wait for it, give this one "
+            f"another name with name=NAME, or end it with `python -m runner cancel {shlex.quote(str(folder))}`"
+        )
+
+
+def require_branch(plan: Plan, checked: Checked, intent: Intent) -> None:
+    if intent.branch is None:
+        return
+    if intent.restart or not plan.run.exists():
+        intent.branch.require_fit(plan.run, checked.identity)
+    elif plan.run.read_record().get("branched_from") != intent.branch.label:
+        raise BadInput(f"--from: {plan.home.path} exists already; give the branch another name with name=NAME")
+
+
 def find_changes(record: dict[str, Any], checked: Checked) -> list[str]:
-    old, new = record["identity"], identify(checked.config, checked.has_weights)
+    old = record["identity"]
+    new = {key: value for key, value in checked.identity.items() if key != "model.path" or not awaits_model(old)}
     changes = differences({key: old.get(key) for key in new}, new)
     # A file that is new beside the user's code changes nothing, unless one that was there changes too.
     frozen, current = record.get("code", {}), checked.code.identity()
@@ -91,65 +120,67 @@ def find_changes(record: dict[str, Any], checked: Checked) -> list[str]:
     return changes + [edit for edit in edits if not any(edit.rpartition(" ")[2] in change for change in changes)]
 
 
-def refusal_of_changes(run: RunFolder, changes: list[str]) -> str:
-    return (
-        f"{run.path} holds a run that began with other inputs:\n  " + "\n  ".join(changes) + "\n"
-        "Give this one another name with name=NAME, move the old run aside with `submit --restart`, or go on "
-        f"with the changes: `python -m runner resume {shlex.quote(str(run.path))} --accept-changes [KEY=VALUE...]`"
-    )
+def is_finished(run: RunFolder, checked: Checked) -> bool:
+    return (run.exported_step() or 0) >= max(checked.steps, run.saved_step())
 
 
-def _is_finished(run: RunFolder, checked: Checked) -> bool:
-    steps = checked.config.trainer.total_steps(len(checked.inputs.train.prompts))
-    return (run.exported_step() or 0) >= max(steps, run.saved_step())
+def spent_budget(plan: Plan) -> str | None:
+    budget = plan.job.max_device_hours
+    if budget is not None and (spent := device_hours(read_attempts(plan.run))) >= budget:
+        return f"max_device_hours: the run has used {spent:.3g} of {budget:g}; raise it to go on"
+    return None
 
 
-def _require_budget(plan: Plan) -> None:
-    spent, budget = device_hours(read_attempts(plan.run)), plan.job.max_device_hours
-    if budget is not None and spent >= budget:
-        raise BadInput(f"max_device_hours: the run has used {spent:.3g} of {budget:g}; raise it to go on")
+def move_aside(folder: Path) -> None:
+    if RunFolder(folder).exists() or SweepFolder(folder).exists():
+        aside = folder.with_name(f"{folder.name}.old-{time.strftime('%Y%m%d-%H%M%S')}")
+        folder.rename(aside)
+        log.info("What was there is now in %s", aside)
 
 
-def _make_new(run: RunFolder, intent: Intent, record: dict[str, Any], identity: dict[str, Any]) -> None:
-    if intent.branch:
-        intent.branch.require_fit(run, identity)
+def open_record(plan: Plan, checked: Checked, intent: Intent) -> dict[str, Any]:
+    """What `run.json` is to hold."""
+    run = plan.run
     if run.exists():
-        aside = run.path.with_name(f"{run.path.name}.old-{time.strftime('%Y%m%d-%H%M%S')}")
-        run.path.rename(aside)
-        log.info("The old run is now in %s", aside)
-    run.path.mkdir(exist_ok=True)
-    if intent.branch:
-        intent.branch.plant(run, record)
+        record = run.read_record()
+        record_changes(record, run, find_changes(record, checked))
+    else:
+        record = new_record(run, checked.identity)
+        run.path.mkdir(parents=True, exist_ok=True)
+        if intent.branch:
+            intent.branch.plant(run, record)
+    if plan.after:
+        record["after"] = str(plan.after.path)
+    now = {"identity": checked.identity, "code": checked.code.identity(), "versions": package_versions()}
+    return record | now | {"steps": checked.steps}
 
 
-def _freeze(plan: Plan, checked: Checked, record: dict[str, Any]) -> None:
-    run, frozen = plan.run, frozen_folder(plan.run)
-    config = freeze_data(checked.code.freeze(checked.config, frozen), frozen)
+def freeze_run(plan: Plan, checked: Checked, record: dict[str, Any], freezer: Freezer, written: Plan) -> dict[str, str]:
+    """Writes the run's files. Returns, for each copy that they name, the original as `written` names it."""
+    run, frozen = plan.run, plan.home.frozen
+    config = freezer.freeze(checked.config, checked.code, frozen)
     code = [checked.code.moved(entry, frozen) for entry in plan.job.code]
-    freeze_own_code(run)
     make_launch(plan, checked.code.import_path(frozen)).write(run)
     # `resume --accept-changes` reads the user's own files again.
     pairs = [
-        *zip(_references(config), _references(plan.config), strict=True),
-        *zip(code, plan.job.code, strict=True),
+        *zip(_references(config), _references(written.config), strict=True),
+        *zip(code, written.job.code, strict=True),
     ]
-    origins = record.get("origins", {})
-    record["origins"] = {str(copy): origins.get(str(origin), str(origin)) for copy, origin in pairs}
-    write_json(run.record_file, record)
-    job = plan.job.model_copy(update={"config": run.config_file, "code": code, "output": run.path.parent})
-    write_file(job_file(run), dump_yaml(job.model_dump(mode="json", exclude={"set"})))
+    earlier = record.get("origins", {})
+    origins = {str(copy): earlier.get(str(origin), str(origin)) for copy, origin in pairs}
+    write_json(run.record_file, record | {"origins": origins})
+    own = {"name": run.path.name, "output": run.path.parent, "config": run.config_file, "code": code}
+    job = plan.job.model_copy(update=own)
+    write_file(job_file(run), dump_yaml(job.model_dump(mode="json", exclude={"set", "sweep"})))
     write_file(run.config_file, dump_yaml(config.model_dump(mode="json")))
-
-
-def _references(config: Config) -> list[str]:
-    return [reference for _, reference in (*list_sources(config, "data"), *list_sources(config, "code"))]
+    return origins
 
 
 @contextlib.contextmanager
-def _locked(run: RunFolder) -> Iterator[None]:
+def locked(output: Path) -> Iterator[None]:
     """Against a second submit at the same moment. The lock lies beside the folder, which may be moved."""
-    run.path.parent.mkdir(parents=True, exist_ok=True)
-    with Path(run.path.parent, ".baton.lock").open("a") as lock:
+    output.mkdir(parents=True, exist_ok=True)
+    with Path(output, ".baton.lock").open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
         except OSError as error:
@@ -157,3 +188,14 @@ def _locked(run: RunFolder) -> Iterator[None]:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
         yield
+
+
+def _require_free(run: RunFolder, intent: Intent) -> None:
+    if run.exists() or (intent.restart and SweepFolder(run.path).exists()):
+        require_idle(run.path)
+    else:
+        require_unused(run)
+
+
+def _references(config: Config) -> list[str]:
+    return [reference for _, reference in (*list_sources(config, "data"), *list_sources(config, "code"))]

@@ -28,7 +28,7 @@ from runner.attempts import (
     read_attempts,
     record_attempt,
 )
-from runner.launch import Launch, Submission, host_libraries
+from runner.launch import Launch, Submission
 from runner.outcome import Evidence, close_attempt, decide, find_cause
 from runner.scheduler import NODE_FAILURE, SlurmJob, Verdict
 from runner.watch import Lookout, Watch
@@ -63,7 +63,7 @@ def supervise(run_path: str) -> None:
     restarts = 0 if launch.is_local else int(os.environ.get("SLURM_RESTART_COUNT", 0))
     job = None if launch.is_local else SlurmJob(environment.job_id, restarts, environment.paths.stdout)
     number, files = AttemptFiles.claim(run, f"job {environment.job_id}, restart {restarts}, {submission.time}")
-    names = [environment.hostname] if launch.is_local else list(environment.hostnames)
+    names = launch.step_nodes or list(environment.hostnames)
     supervisor = Supervisor(run, launch, number, files, environment.global_rank, names)
     if environment.global_rank > 0:
         supervisor.follow()
@@ -152,13 +152,14 @@ class Supervisor:
         environment = {**launch.scratch_variables(str(scratch)), **os.environ}
         set_variables(environment, launch.variables)
         search = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        search = [entry for entry in search if entry != str(host_libraries(self._run))]
+        search = [entry for entry in search if entry != launch.host_libraries]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*search, launch.variables.get("PYTHONPATH")]))
         environment |= {"TMPDIR": str(scratch), STACKS_VARIABLE: str(scratch / "stacks")}
         command = launch.node_command(self._run, str(self._number), str(self._rank), ",".join(self._names))
         with self._files.log_file(self._rank).open("ab") as log:
             return subprocess.Popen(
                 command,
+                cwd=self._run.path,
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

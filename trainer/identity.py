@@ -1,6 +1,7 @@
 """What decides a run's result, and the record by which a run is known again."""
 
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import json
@@ -53,18 +54,33 @@ FREE_KEYS = (
 PACKAGES = ("baton-rl", "torch", "transformers", "vllm", "ray", "submitit", "math-verify")
 
 
-def identify(config: Config, with_model: bool = True) -> Identity:
+class Contents:
+    """Describes sources by what they hold. Each is read once, however many configs name it."""
+
+    def __init__(self) -> None:
+        self.model = functools.cache(describe_model)
+        self.data = functools.cache(describe_data)
+        self.function = functools.cache(_describe_function)
+
+
+def deciding_settings(config: Config) -> dict[str, Any]:
+    """All but the free keys, with files by their names."""
+    settings: dict[str, Any] = json.loads(json.dumps(dict(_settings(config))))
+    return settings
+
+
+def identify(config: Config, with_model: bool = True, contents: Contents | None = None) -> Identity:
     """Of a config whose sources are local."""
-    identity: Identity = json.loads(json.dumps(dict(_settings(config))))
+    identity, contents = deciding_settings(config), contents or Contents()
     if with_model:
-        identity["model.path"] = f"fingerprint {ModelFiles(config.model.path).fingerprint()}"
+        identity["model.path"] = contents.model(config.model.path)
     else:
         del identity["model.path"]
-    identity["data.train"] = [describe_data(file) for file in config.data.train]
+    identity["data.train"] = [contents.data(file) for file in config.data.train]
     for key in ("reward.function", "algorithm.advantage", "algorithm.loss"):
-        identity[key] = _describe_function(identity[key])
+        identity[key] = contents.function(identity[key])
     for own in identity["reward.by_source"].values():
-        own["function"] = _describe_function(own["function"])
+        own["function"] = contents.function(own["function"])
     return identity
 
 
@@ -83,6 +99,10 @@ def file_digest(file: Path) -> str:
         while chunk := stream.read(2**20):
             hasher.update(chunk)
     return hasher.hexdigest()[:16]
+
+
+def describe_model(folder: str) -> str:
+    return f"fingerprint {ModelFiles(folder).fingerprint()}"
 
 
 def describe_data(reference: str) -> str:
@@ -108,6 +128,7 @@ def record_changes(record: dict[str, Any], run: RunFolder, changes: list[str]) -
         record["changes"].append({"step": run.saved_step(), "time": time.time(), "changes": changes})
 
 
+@functools.cache
 def package_versions() -> dict[str, str]:
     versions = {}
     for package in PACKAGES:

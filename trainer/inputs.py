@@ -31,7 +31,15 @@ def load_inputs(config: Config, with_weights: bool = True) -> Inputs:
     """Of a config whose sources are local."""
     faults, files = Faults(), ModelFiles(config.model.path)
     faults.add(*model_faults(config, files), *(files.weight_faults() if with_weights else ()))
-    train, validation = None, {}
+    with faults.gather():
+        inputs = load_data(config)
+    faults.raise_any()
+    return inputs
+
+
+def load_data(config: Config) -> Inputs:
+    """The part that is slow. It depends on `model`, `data`, the sets' files and the names in `reward.by_source`."""
+    faults, train, validation = Faults(), None, {}
     with faults.gather():
         tokenizer = load_tokenizer(config.model)
         with faults.gather():
@@ -47,4 +55,4 @@ def load_inputs(config: Config, with_weights: bool = True) -> Inputs:
         if source not in sources:
             faults.add(f"reward.by_source.{source}: no row has this data_source; {suggest(source, sources)}")
     faults.raise_any()
-    return Inputs(tokenizer, files.end_tokens(tokenizer.eos_token_id), train, validation)
+    return Inputs(tokenizer, ModelFiles(config.model.path).end_tokens(tokenizer.eos_token_id), train, validation)

@@ -12,7 +12,8 @@ from tests.support.models import CHAT_TEMPLATE, save_tiny_model, save_tokenizer
 from tests.support.task import ROOT, metrics_of, succeeded
 from trainer.config import load_config
 
-JOBS = sorted((ROOT / "jobs").glob("*.yaml"))
+SWEEP = ROOT / "jobs" / "sweep_lr_clip.yaml"
+JOBS = sorted(set((ROOT / "jobs").glob("*.yaml")) - {SWEEP})
 WITHOUT_TORCH = (
     "import runpy, sys;"
     "sys.modules.update(dict.fromkeys(['torch', 'ray', 'vllm', 'transformers', 'numpy', 'pyarrow']));"
@@ -50,6 +51,15 @@ def test_the_dry_run_of_the_main_job_needs_no_torch_slurm_model_or_data(tmp_path
         "time=1440",
     ]
     assert "Learner ranks: 8. vllm samplers: 8" in printed and "unset ROCR_VISIBLE_DEVICES" in printed
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_dry_run_of_the_sweep_shows_its_points_its_cost_and_one_array(tmp_path):
+    command = [sys.executable, "-c", WITHOUT_TORCH, "submit", SWEEP, "--dry-run"]
+    printed = succeeded(subprocess.run(command, cwd=tmp_path, capture_output=True, text=True))
+    assert [line for line in printed.splitlines() if "--array" in line] == ["#SBATCH --array=0-11%4"]
+    assert "# lr=2e-06,clip_high=0.28,seed=2 " in printed and "12 points to run: 1,152 device-hours" in printed
+    subprocess.run(["bash", "-n"], input=printed, text=True, check=True)
     assert list(tmp_path.iterdir()) == []
 
 

@@ -82,6 +82,10 @@ def dotted_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
             yield from dotted_keys(inner, f"{prefix}{name}.")
 
 
+def takes_integer(schema: type[BaseModel], key: str) -> bool:
+    return _type_at(schema, key.split(".")) is int
+
+
 def suggest(word: str, choices: Sequence[str]) -> str:
     close = difflib.get_close_matches(word, choices, n=1)
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(choices)}"

@@ -17,11 +17,15 @@ MAX_EXTENDS_DEPTH = 16
 
 def load_config(file: Path, arguments: Sequence[str] = ()) -> Config:
     """`arguments` are KEY=VALUE, as on the command line."""
-    return resolve_config(file, [parse_override(argument, Config) for argument in arguments])
+    return resolve_config(read_config(file), file, [parse_override(argument, Config) for argument in arguments], ())
 
 
-def resolve_config(file: Path, overrides: Sequence[Override], others: Sequence[type[BaseModel]] = ()) -> Config:
-    tree = _read_with_bases([file])
+def read_config(file: Path) -> Tree:
+    return _read_with_bases([file])
+
+
+def resolve_config(tree: Tree, file: Path, overrides: Sequence[Override], others: Sequence[type[BaseModel]]) -> Config:
+    """`tree` is what `read_config` made of the file, and stays as it is."""
     for key, value in overrides:
         tree = assign(tree, key, value, Config)
     config = validate(tree, Config, file, others)

@@ -1,0 +1,156 @@
+"""The commands that take runs or sweeps: `status`, `logs`, `resume` and `cancel`."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from runner.commands.frame import EXIT_INTERRUPTED, Json, Local, Overrides, RunName, SiteFile, Wait, site_output
+from runner.launch import home_folder
+from runner.logs import LogReader, plain
+from runner.point_faults import PointFaults
+from runner.registry import find_runs, known_runs
+from runner.status import read_statuses
+from runner.sweep_folder import SweepFolder
+from runner.tables import status_table, tally
+from trainer.errors import EXIT_FAILED, BadInput
+from trainer.run_folder import RunFolder
+
+
+def status(
+    runs: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN]...", help="Runs or sweeps; by default all of yours.")
+    ] = None,
+    site: SiteFile = None,
+    as_json: Json = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep the table current until no run is live.")] = False,
+) -> None:
+    """Show where each run stands, and why it waits or failed.
+
+    SAVED is the age of its newest checkpoint, TO GO its remaining steps at the pace of the last one, and TIME LEFT
+    what remains of its attempt's time limit. One failed run is shown with its whole error.
+    """
+    if watch and as_json:
+        raise BadInput("--watch shows a table; leave out --json, or --watch")
+    output = site_output(site)
+    folders = _find_all(runs, output) if runs else known_runs(output)
+    if as_json:
+        print(json.dumps([entry.to_json() for entry in read_statuses(folders)], indent=2))
+    elif not folders:
+        print(f"No runs in {output}, and none submitted elsewhere.")
+    elif watch:
+        from rich.console import Console
+
+        from runner import follow
+
+        try:
+            follow.watch(folders, Console())
+        except KeyboardInterrupt:
+            raise typer.Exit(EXIT_INTERRUPTED) from None
+    else:
+        statuses = read_statuses(folders)
+        print(*status_table(statuses), sep="\n")
+        if len(statuses) == 1 and "\n" in statuses[0].reason:
+            print(plain(f"\n{statuses[0].reason}"))
+
+
+def logs(
+    run: RunName,
+    attempt: Annotated[int | None, typer.Option(min=1, help="Only this attempt; by default all.")] = None,
+    node: Annotated[int, typer.Option(min=0, help="By its rank; the trainer runs on 0.")] = 0,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends, across requeues.")] = False,
+    site: SiteFile = None,
+) -> None:
+    """Print a run's log, or those of a sweep's points, each line after its point's name."""
+    folders = find_runs(run, site_output(site))
+    readers = [LogReader(folder, node, attempt or 1, attempt) for folder in folders]
+    if follow:
+        _follow(readers)
+        return
+    prefixes = [f"{plain(folder.path.name)} | " if len(folders) > 1 else "" for folder in folders]
+    has_printed = False
+    for prefix, reader in zip(prefixes, readers, strict=True):
+        for line in reader.new_lines():
+            has_printed = True
+            print(prefix + line)
+    if not has_printed:
+        first, *others = read_statuses(folders)
+        alone = f"The run has had {len(first.run.attempts())} attempts, and is {first.state}. {first.reason}"
+        print(plain(f"No such log. {tally(own.state for own in (first, *others)) if others else alone}"))
+
+
+def resume(
+    run: RunName,
+    overrides: Overrides = None,
+    site: SiteFile = None,
+    local: Local = False,
+    wait: Wait = False,
+    accept_changes: Annotated[
+        bool,
+        typer.Option("--accept-changes", help="Take changed settings, and your code and data as they are now."),
+    ] = False,
+) -> None:
+    """Go on with a run, or a sweep's unfinished points: after an interruption, with more steps or other resources."""
+    from runner.chain import follow_recorded_parents
+    from runner.commands.handing_over import go_on_with_run, report_sweep
+    from runner.resume import recorded_plan, with_own_files
+    from runner.submit import Intent, require_idle
+    from runner.submit_sweep import resume_points
+
+    folders, arguments = find_runs(run, site_output(site)), overrides or []
+    sweep, faults, plans = SweepFolder(home_folder(folders[0])), PointFaults(), []
+    if len(folders) == 1:
+        require_idle(folders[0].path)
+    elif any(home_folder(folder) != sweep.path for folder in folders):
+        raise BadInput(f"{run} holds several runs; resume one of them, or a sweep")
+    elif swept := [own for own in arguments if own.partition("=")[0] in sweep.read_record().keys]:
+        raise BadInput(f"command line: {swept[0]}: the points differ in this key; resume one, or submit the job again")
+    for folder in folders:
+        with faults.gather(folder.path.name):
+            plan = recorded_plan(folder, arguments, local)
+            plans.append(with_own_files(plan) if accept_changes else plan)
+    faults.raise_any()
+    plans, intent = follow_recorded_parents(plans), Intent(accept_changes=accept_changes)
+    if sweep.exists():
+        report_sweep(sweep, resume_points(sweep, plans, intent, len(folders) == len(sweep.points())), wait)
+    else:
+        go_on_with_run(plans[0], intent, wait)
+
+
+def cancel(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, sweeps or SWEEP/POINT.")],
+    site: SiteFile = None,
+) -> None:
+    """End runs, sweeps or single points. Each saves first, and is not requeued."""
+    from runner.cancel import cancel as cancel_runs
+
+    output = site_output(site)
+    for name in runs:
+        if len({home_folder(folder) for folder in find_runs(name, output)}) > 1:
+            raise BadInput(f"{name} holds several runs or sweeps; name those that you mean")
+    statuses = read_statuses(_find_all(runs, output))
+    cancel_runs([entry for entry in statuses if entry.is_live])
+    for entry in statuses:
+        print(plain(f"{entry.name} is {'cancelled' if entry.is_live else f'{entry.state} already'}."))
+
+
+def _find_all(names: Sequence[str], output: Path) -> list[RunFolder]:
+    return list(dict.fromkeys(run for name in names for run in find_runs(name, output)))
+
+
+def _follow(readers: Sequence[LogReader]) -> None:
+    from rich.console import Console
+
+    from runner.attend import report_end
+    from runner.follow import follow, follow_many
+
+    try:
+        runs = [reader.run for reader in readers]
+        ends = follow_many(runs, readers) if len(runs) > 1 else [follow(readers[0], Console())]
+    except KeyboardInterrupt:
+        print("The work goes on.")
+        raise typer.Exit(EXIT_INTERRUPTED) from None
+    if not report_end(ends):
+        raise typer.Exit(EXIT_FAILED)

@@ -1,0 +1,73 @@
+"""Gives frozen runs to Slurm or starts them, and notes which job carries each."""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from runner.arrays import Lanes, split_into_arrays
+from runner.executors import queue, start_now
+from runner.launch import Submission
+from runner.plan import Plan
+from runner.registry import register
+from runner.status import Status
+from trainer.errors import BadInput
+
+
+def hand_over(plans: Sequence[Plan], max_parallel: int | None = None, live: Sequence[Status] = ()) -> None:
+    """`live` runs count against `max_parallel`. Local runs only get in line: `start_in_turn` starts each."""
+    for plan in plans:
+        allocation = plan.allocation.job_id if plan.allocation else None
+        first_attempt = len(plan.run.attempts()) + 1
+        Submission(
+            plan.is_local,
+            socket.gethostname(),
+            time.time(),
+            first_attempt,
+            submitter=os.getpid(),
+            allocation=allocation,
+        ).write(plan.run)
+    register(dict.fromkeys(plan.home.path for plan in plans))
+    lanes = Lanes(max_parallel, (status.job_id for status in live if status.job_id and not status.is_local))
+    queued = 0
+    for array in split_into_arrays([plan for plan in plans if not plan.is_local]):
+        dependencies = [f"afterany:{holder}" for holder in lanes.holders(len(array))]
+        if array[0].after and (parent := Submission.read(array[0].after)):
+            dependencies.append(f"afterok:{parent.job_id}")
+        try:
+            job_ids = queue(array, max_parallel, dependencies)
+        except BadInput as error:
+            leave_line(plans)
+            rest = f"{queued} of {len(plans)} runs are queued, and the same command again queues the others"
+            raise BadInput(*error.faults, *([rest] if len(plans) > 1 else [])) from None
+        lanes.take(job_ids)
+        queued += len(array)
+        for plan, job_id in zip(array, job_ids, strict=True):
+            _note_job(plan, job_id)
+
+
+def start_in_turn(plan: Plan) -> str | None:
+    """Returns the id of its process, or None if it was cancelled while it waited."""
+    submission = Submission.read(plan.run)
+    if submission is None or submission.is_cancelled or submission.submitter != os.getpid():
+        return None
+    # A process is known by its id and the time of its start.
+    replace(submission, time=time.time()).write(plan.run)
+    job_id = start_now(plan)
+    _note_job(plan, job_id)
+    return job_id
+
+
+def leave_line(plans: Sequence[Plan]) -> None:
+    """For runs that this process was to hand over, and won't."""
+    for plan in plans:
+        if (submission := Submission.read(plan.run)) and submission.submitter == os.getpid():
+            replace(submission, submitter=None).write(plan.run)
+
+
+def _note_job(plan: Plan, job_id: str) -> None:
+    """The submission is read again, since it may have been cancelled in the meantime."""
+    submission = Submission.read(plan.run)
+    assert submission is not None
+    replace(submission, job_id=job_id, submitter=None).write(plan.run)

@@ -1,0 +1,175 @@
+"""Submitting a sweep again. Local points only get in line, so nothing trains here."""
+
+import shutil
+
+import pytest
+
+from runner.attempts import FINISHED, Attempt, record_attempt
+from runner.handover import leave_line
+from runner.plan import Layers, make_plan
+from runner.registry import find_run, find_runs, known_runs
+from runner.resume import recorded_plan, with_own_files
+from runner.status import read_statuses
+from runner.submit import Intent, submit
+from runner.submit_sweep import check_sweep, resume_points, submit_sweep
+from runner.sweep import plan_sweep
+from runner.sweep_folder import SweepFolder
+from trainer.config import load_config
+from trainer.errors import BadInput
+from trainer.run_folder import write_json
+
+RATES = "optim.lr=[1e-3, 2e-3]"
+
+
+def sweep(task, axes, *arguments, restart=False):
+    return plan_sweep(Layers(task.job_file, arguments, None, True), axes, restart)
+
+
+def due(entries):
+    plans = [entry.plan for entry in entries if entry.is_due]
+    leave_line(plans)
+    return [plan.run.path.name for plan in plans]
+
+
+def submitted(task, axes, *arguments, restart=False):
+    return due(submit_sweep(sweep(task, axes, *arguments, restart=restart), Intent(restart)))
+
+
+def point(task, name):
+    return task.run(f"tiny/{name}")
+
+
+def finish(task, *names):
+    for run in (point(task, name) for name in names):
+        run.model.mkdir()
+        write_json(run.export_file, {"step": 3})
+        record_attempt(run, Attempt(1, "1", ["here"], 1, 0, None, 0, 1, FINISHED, FINISHED))
+
+
+def test_each_point_is_a_whole_run_and_they_share_one_frozen_copy(task):
+    assert submitted(task, [RATES]) == ["lr=0.001", "lr=0.002"]
+    for run, rate in zip(find_runs("tiny", task.folder), (1e-3, 2e-3), strict=True):
+        assert run.read_record()["sweep"] == "tiny" and load_config(run.config_file).optim.lr == rate
+        assert recorded_plan(run, [], True).run == run
+    for name in ("train.jsonl", "reward.py", "supervisor.py"):
+        assert [file.relative_to(task.run().path).parts[0] for file in task.run().path.rglob(name)] == ["frozen"]
+
+
+def test_a_value_or_an_axis_with_the_old_default_redoes_nothing(task):
+    submitted(task, [RATES])
+    finish(task, "lr=0.001")
+    assert submitted(task, ["optim.lr=[0.001, 2e-3, 3e-3]"]) == ["lr=0.002", "lr=0.003"]
+    finish(task, "lr=0.002", "lr=0.003")
+    assert submitted(task, ["seed=[1, 2]", RATES]) == ["seed=2,lr=0.001", "seed=2,lr=0.002"]
+    # A key that may change within a run tells points apart once it is swept.
+    assert submitted(task, ["optim.lr=[1e-3]", "resources.time=[30, 60]"]) == ["lr=0.001,time=1_00_00"]
+    assert submitted(task, [], "sweep.variants.named={optim.lr: 2e-3}") == []
+    assert len(SweepFolder(task.run().path).points()) == 6
+
+
+def test_more_steps_or_other_resources_go_on_with_the_same_points(task):
+    submitted(task, [RATES])
+    finish(task, "lr=0.001", "lr=0.002")
+    assert submitted(task, [RATES], "resources.time=99") == []
+    assert submitted(task, [RATES], "trainer.steps=4") == ["lr=0.001", "lr=0.002"]
+
+
+def test_live_points_are_left_alone_and_a_deleted_one_starts_anew(task):
+    submit_sweep(sweep(task, [RATES]), Intent())
+    shutil.rmtree(point(task, "lr=0.002").path)
+    assert submitted(task, ["optim.lr=[1e-3, 2e-3, 3e-3]"]) == ["lr=0.002", "lr=0.003"]
+    with pytest.raises(BadInput, match="a run has one writer"):
+        submitted(task, [RATES], restart=True)
+
+
+def test_another_base_under_the_same_names_is_refused_whole_until_a_restart(task):
+    submitted(task, [RATES])
+    more = ["optim.lr=[1e-3, 2e-3, 3e-3]"]
+    for act in (lambda: submitted(task, more, "seed=2"), lambda: check_sweep(sweep(task, more, "seed=2"))):
+        with pytest.raises(BadInput, match=r"(?s)seed: 1 -> 2.*Sweep a changed key") as refusal:
+            act()
+        assert len(refusal.value.faults) == 1 and not point(task, "lr=0.003").path.exists()
+    assert len(submitted(task, more, "seed=2", restart=True)) == 3
+    (old,) = task.run().path.parent.glob("tiny.old-*")
+    assert len(SweepFolder(old).points()) == 2
+
+
+def test_a_fault_of_one_point_queues_none(task):
+    (task.folder / "bad.jsonl").write_text('{"text": "a"}\n')
+    with pytest.raises(BadInput, match=r"(?s)bad\.jsonl.*\(point tiny/train=bad\.jsonl\)"):
+        submitted(task, [f"data.train=['{task.folder}/train.jsonl', '{task.folder}/bad.jsonl']"])
+    with pytest.raises(BadInput, match=r"positions; lower one of them \(point tiny/max_response_tokens=90000\)"):
+        submitted(task, ["rollout.max_response_tokens=[8, 90000]"], "trainer.max_tokens_per_device=100000")
+    assert not task.run().path.exists()
+
+
+def test_later_points_use_the_frozen_code_and_data_and_drift_is_told(task, caplog):
+    submitted(task, [RATES])
+    submitted(task, [RATES])
+    assert "Changed since" not in caplog.text
+    (task.folder / "reward.py").write_text("{ half an edit")
+    (task.folder / "train.jsonl").unlink()
+    assert submitted(task, ["optim.lr=[3e-3]"]) == ["lr=0.003"]
+    old, new = (load_config(point(task, name).config_file) for name in ("lr=0.001", "lr=0.003"))
+    assert (new.reward, new.data) == (old.reward, old.data)
+    assert f"frozen: {task.folder}/reward.py, {task.folder}/train.jsonl. " in caplog.text
+
+
+def test_a_changed_model_is_refused_since_there_is_no_copy(task, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    submitted(task, [RATES], f"model.path={model}")
+    (model / "config.json").write_text((model / "config.json").read_text() + "\n")
+    with pytest.raises(BadInput, match="has changed since the sweep began"):
+        submitted(task, ["optim.lr=[3e-3]"], f"model.path={model}")
+
+
+def test_a_hub_model_stays_at_the_commit_that_the_sweep_began_with(task, tiny_model, tmp_path):
+    repository = tmp_path / "cache" / "hub" / "models--org--tiny"
+    (repository / "refs").mkdir(parents=True)
+    for commit, rate in (("0" * 40, "1e-3"), ("1" * 40, "2e-3")):
+        shutil.copytree(tiny_model, repository / "snapshots" / commit)
+        (repository / "refs" / "main").write_text(commit)
+        submitted(task, [f"optim.lr=[{rate}]"], f"cache={tmp_path}/cache", "model.path=org/tiny")
+    assert load_config(point(task, "lr=0.002").config_file).model.path.endswith("0" * 40)
+
+
+def test_changes_accepted_for_one_point_stay_its_own_and_for_all_become_the_sweeps(task):
+    def accept(runs, is_whole):
+        plans = [with_own_files(recorded_plan(run, [], True)) for run in runs]
+        return due(resume_points(folder, plans, Intent(accept_changes=True), is_whole))
+
+    def is_mended(name):
+        file = load_config(point(task, name).config_file).reward.function.rpartition(":")[0]
+        return "# mended" in (task.folder / file).read_text()
+
+    folder, reward = SweepFolder(task.run().path), task.folder / "reward.py"
+    submitted(task, [RATES])
+    reward.write_text(reward.read_text() + "# mended\n")
+    assert accept([point(task, "lr=0.001")], False) == ["lr=0.001"]
+    assert submitted(task, ["optim.lr=[1e-3, 2e-3, 3e-3]"]) == ["lr=0.002", "lr=0.003"]
+    assert (is_mended("lr=0.001"), is_mended("lr=0.003")) == (True, False)
+    assert len(accept(folder.points(), True)) == 3
+    assert submitted(task, ["optim.lr=[3e-3, 4e-3]"]) == ["lr=0.003", "lr=0.004"]
+    assert is_mended("lr=0.003") and is_mended("lr=0.004")
+
+
+def test_a_run_and_a_sweep_cannot_share_a_name(task):
+    submitted(task, [RATES])
+    with pytest.raises(BadInput, match="holds a sweep"):
+        submit(make_plan(task.job_file, [], None, True), Intent())
+    submit(make_plan(task.job_file, ["name=one"], None, True), Intent())
+    with pytest.raises(BadInput, match="holds a single run"):
+        submitted(task, [RATES], "name=one")
+
+
+def test_sweeps_and_points_are_found_by_folder_or_name_from_anywhere(task, tmp_path):
+    submitted(task, [RATES])
+    submitted(task, ["optim.lr=[2e-3]"], "name=other")
+    first, second = point(task, "lr=0.001"), point(task, "lr=0.002")
+    assert find_runs("tiny", tmp_path) == find_runs(str(task.run().path), tmp_path) == [first, second]
+    assert find_run("tiny/lr=0.002", tmp_path) == second and find_run("lr=0.001", tmp_path) == first
+    names = [status.name for status in read_statuses(known_runs(tmp_path))]
+    assert names == ["tiny/lr=0.001", "tiny/lr=0.002", "other/lr=0.002"]
+    for reference, message in (("tiny", "name one of them"), ("lr=0.002", "several runs"), ("tiyn", "mean tiny\\?")):
+        with pytest.raises(BadInput, match=message):
+            find_run(reference, tmp_path)
