@@ -45,7 +45,7 @@ class Point:
 
 
 class _SweepOnly(Section):
-    sweep: SweepOptions
+    sweep: SweepOptions = SweepOptions()
 
 
 def expand(section: Any, arguments: Sequence[str], file: Path) -> tuple[SweepOptions, list[Point]]:
