@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from runner.launch import Submission
+from runner.many import for_each
 from runner.status import RUNNING, Status
 from trainer.errors import RunError
 
@@ -16,15 +17,13 @@ def cancel(statuses: Sequence[Status]) -> None:
     # A running job ends itself, with as long as it needs to save; `scancel` would allow only KillWait.
     working = [status for status in statuses if status.state == RUNNING and not status.reason]
     waiting = [status for status in statuses if status not in working]
-    for status in waiting:
-        _mark(status)
+    for_each(_mark, waiting)
     try:
         job_ids = [status.job_id for status in waiting if status.job_id and not status.is_local]
         for start in range(0, len(job_ids), IDS_PER_CALL):
             _scancel(job_ids[start : start + IDS_PER_CALL])
     finally:
-        for status in working:
-            _mark(status)
+        for_each(_mark, working)
 
 
 def _mark(status: Status) -> None:

@@ -62,8 +62,8 @@ def evaluate(targets: Sequence[Target], arguments: Sequence[str], is_local: bool
     errands, freezer = [], Freezer()
     for target, plan, checked in zip(targets, plans, check_plans(plans, fetch_weights=True), strict=True):
         errand = _open(plan, "eval")
-        config = freezer.freeze(checked.config, checked.code, errand.home.frozen)
-        write_file(errand.run.config_file, dump_yaml(config.model_dump(mode="json")))
+        config, _ = freezer.freeze(checked.config, checked.code, errand.home.frozen)
+        write_file(errand.run.config_file, dump_yaml(config))
         words = [
             *(plan.python, "-m", "trainer", "eval", str(errand.run.config_file)),
             f"--checkpoint={_hold(target, errand)}",

@@ -12,7 +12,7 @@ from typing import Any
 
 import submitit
 
-from runner.launch import Launch, batch_logs
+from runner.launch import Launch, Submission, batch_logs
 from runner.plan import Plan
 from runner.supervisor import supervise
 from trainer.errors import EXIT_BAD_INPUT, BadInput
@@ -69,7 +69,7 @@ def make_launch(plan: Plan, code_path: Sequence[Path]) -> Launch:
 
 def script_key(plan: Plan) -> str:
     """Plans with the same key have the same batch script."""
-    return f"{plan.home} {plan.job.model_dump_json(include={'resources', 'slurm', 'setup'})}"
+    return f"{plan.home} {plan.after} {plan.job.model_dump_json(include={'resources', 'slurm', 'setup'})}"
 
 
 def queue(plans: Sequence[Plan], max_parallel: int | None, dependencies: Sequence[str]) -> list[str]:
@@ -83,8 +83,14 @@ def queue(plans: Sequence[Plan], max_parallel: int | None, dependencies: Sequenc
         raise BadInput(f"Slurm refused the job: {' '.join(said) or str(error).strip()}") from None
 
 
-def batch_script(plans: Sequence[Plan], max_parallel: int | None = None) -> str:
-    return _SlurmExecutor(plans[0], max_parallel or len(plans), ()).script(len(plans))
+def batch_script(plans: Sequence[Plan], max_parallel: int | None = None, dependencies: Sequence[str] = ()) -> str:
+    return _SlurmExecutor(plans[0], max_parallel or len(plans), dependencies).script(len(plans))
+
+
+def parent_dependency(plan: Plan) -> list[str]:
+    """A job keeps its id when it is requeued, so this holds until the parent's last attempt."""
+    parent = Submission.read(plan.after) if plan.after else None
+    return [f"afterok:{parent.job_id}"] if parent else []
 
 
 def try_sbatch(plan: Plan) -> None:

@@ -8,12 +8,13 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from runner.launch import Home
 from trainer.config import Config
 from trainer.errors import BadInput
 from trainer.identity import digest, file_digest
-from trainer.sources import Kind, list_sources, replace_sources
+from trainer.sources import dump_replaced, list_sources
 from trainer.user_code import split_reference
 
 MAX_CODE_FILES, MAX_CODE_BYTES = 10_000, 256 * 2**20
@@ -42,7 +43,11 @@ class CodeRoot:
         return cls(folder, digests)
 
     def copy_in(self, frozen: Path) -> Path:
-        return frozen / "code" / digest(dict(self.digests)) / self.folder.name
+        return frozen / self._place
+
+    @functools.cached_property
+    def _place(self) -> Path:
+        return Path("code", digest(dict(self.digests)), self.folder.name)
 
     def holds(self, path: Path) -> bool:
         return path == self.folder or (
@@ -100,16 +105,15 @@ class Freezer:
     def __init__(self) -> None:
         self._freeze_data = functools.cache(_freeze_data)
 
-    def freeze(self, config: Config, code: UserCode, frozen: Path) -> Config:
-        """Downloads are copied too: a cache may be cleared, or lie where the nodes can't see it."""
+    def freeze(self, config: Config, code: UserCode, frozen: Path) -> tuple[dict[str, Any], dict[str, str]]:
+        """Returns the config's tree as it names the copies, and the copy of each reference.
 
-        def replace(kind: Kind, key: str, reference: str) -> str:
-            if kind == "code":
-                return code.moved_reference(reference, frozen)
-            return self._freeze_data(reference, frozen) if kind == "data" else reference
-
+        Downloads are copied too: a cache may be cleared, or lie where the nodes can't see it.
+        """
         code.freeze(frozen)
-        return replace_sources(config, replace)
+        copies = {own: self._freeze_data(own, frozen) for _, own in list_sources(config, "data")}
+        copies |= {own: code.moved_reference(own, frozen) for _, own in list_sources(config, "code")}
+        return dump_replaced(config, lambda kind, key, reference: copies.get(reference, reference)), copies
 
 
 def freeze_own_code(home: Home) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from runner.arrays import Lanes, split_into_arrays
-from runner.executors import queue, start_now
+from runner.executors import parent_dependency, queue, start_now
 from runner.launch import Submission
+from runner.many import for_each
 from runner.plan import Plan
 from runner.registry import register
 from runner.status import Status
@@ -17,34 +18,21 @@ from trainer.errors import BadInput
 
 def hand_over(plans: Sequence[Plan], max_parallel: int | None = None, live: Sequence[Status] = ()) -> None:
     """`live` runs count against `max_parallel`. Local runs only get in line: `start_in_turn` starts each."""
-    for plan in plans:
-        allocation = plan.allocation.job_id if plan.allocation else None
-        first_attempt = len(plan.run.attempts()) + 1
-        Submission(
-            plan.is_local,
-            socket.gethostname(),
-            time.time(),
-            first_attempt,
-            submitter=os.getpid(),
-            allocation=allocation,
-        ).write(plan.run)
+    for_each(_get_in_line, plans)
     register(dict.fromkeys(plan.home.path for plan in plans))
     lanes = Lanes(max_parallel, (status.job_id for status in live if status.job_id and not status.is_local))
     queued = 0
     for array in split_into_arrays([plan for plan in plans if not plan.is_local]):
         dependencies = [f"afterany:{holder}" for holder in lanes.holders(len(array))]
-        if array[0].after and (parent := Submission.read(array[0].after)):
-            dependencies.append(f"afterok:{parent.job_id}")
         try:
-            job_ids = queue(array, max_parallel, dependencies)
+            job_ids = queue(array, max_parallel, [*parent_dependency(array[0]), *dependencies])
         except BadInput as error:
             leave_line(plans)
             rest = f"{queued} of {len(plans)} runs are queued, and the same command again queues the others"
             raise BadInput(*error.faults, *([rest] if len(plans) > 1 else [])) from None
         lanes.take(job_ids)
         queued += len(array)
-        for plan, job_id in zip(array, job_ids, strict=True):
-            _note_job(plan, job_id)
+        for_each(lambda own: _note_job(*own), zip(array, job_ids, strict=True))
 
 
 def start_in_turn(plan: Plan) -> str | None:
@@ -64,6 +52,12 @@ def leave_line(plans: Sequence[Plan]) -> None:
     for plan in plans:
         if (submission := Submission.read(plan.run)) and submission.submitter == os.getpid():
             replace(submission, submitter=None).write(plan.run)
+
+
+def _get_in_line(plan: Plan) -> None:
+    submission = Submission(plan.is_local, socket.gethostname(), time.time(), len(plan.run.attempts()) + 1)
+    allocation = plan.allocation.job_id if plan.allocation else None
+    replace(submission, submitter=os.getpid(), allocation=allocation).write(plan.run)
 
 
 def _note_job(plan: Plan, job_id: str) -> None:

@@ -167,7 +167,7 @@ class Job(Site):
     code: Many[LocalPath] = Field(default_factory=list)
     """Folders or files to freeze and make importable; by default the Python files beside those named."""
 
-    sweep: SweepOptions | None = None
+    sweep: SweepOptions = SweepOptions()
 
     @field_validator("name")
     @classmethod

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from runner.arrays import split_into_arrays
 from runner.attempts import FINISHED
-from runner.executors import batch_script, make_launch, step_command
+from runner.executors import batch_script, make_launch, parent_dependency, step_command
 from runner.freeze import UserCode
 from runner.plan import Plan
 from runner.status import Status, read_statuses
@@ -28,6 +28,8 @@ def preview_sweep(sweep: Sweep, is_fresh: bool) -> Iterator[str]:
     for number, array in enumerate(arrays, 1):
         points = f"{len(array):,} points, shown for the first" if len(array) > 1 else "1 point"
         yield from ("", f"# Array {number} of {len(arrays)}: {points}, {array[0].run.path.name}")
+        if number > 1 and sweep.max_parallel:
+            yield "# To keep max_parallel, it may get a --dependency on earlier arrays."
         yield from _preview_array(array, sweep.max_parallel)
 
 
@@ -47,7 +49,7 @@ def _preview_array(plans: Sequence[Plan], max_parallel: int | None) -> Iterator[
     elif plan.is_local:
         yield "# The job runs on this machine, with no batch script."
     else:
-        yield batch_script(plans, max_parallel)
+        yield batch_script(plans, max_parallel, parent_dependency(plan))
     notes = [
         *([f"It starts once {plan.after.path} has finished."] if plan.after else []),
         f"Learner ranks: {len(placement.learner)}. {placement.engine} samplers: {len(placement.replicas)}, "

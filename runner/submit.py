@@ -14,20 +14,17 @@ from typing import Any
 from runner.attempts import device_hours, read_attempts
 from runner.branch import Branch
 from runner.checks import Checked, check_plan
-from runner.executors import make_launch
 from runner.freeze import Freezer, freeze_own_code
 from runner.handover import hand_over
-from runner.launch import job_file
 from runner.plan import Plan
+from runner.registry import ERRANDS
+from runner.run_files import RunFiles
 from runner.status import read_statuses
 from runner.succession import awaits_model
 from runner.sweep_folder import SweepFolder
-from trainer.config import Config
-from trainer.config.yaml_text import dump_yaml
 from trainer.errors import BadInput
 from trainer.identity import differences, new_record, package_versions, record_changes
-from trainer.run_folder import RunFolder, write_file, write_json
-from trainer.sources import list_sources
+from trainer.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +48,7 @@ def submit(plan: Plan, intent: Intent) -> bool:
         if intent.restart:
             move_aside(plan.run.path)
         freeze_own_code(plan.home)
-        freeze_run(plan, checked, open_record(plan, checked, intent), Freezer(), plan)
+        RunFiles.freeze(plan, plan, checked, open_record(plan, checked, intent), Freezer()).write()
         hand_over([plan])
     return True
 
@@ -133,6 +130,9 @@ def spent_budget(plan: Plan) -> str | None:
 
 def move_aside(folder: Path) -> None:
     if RunFolder(folder).exists() or SweepFolder(folder).exists():
+        records = (*folder.glob(f"{ERRANDS}/*/run.json"), *folder.glob(f"*/{ERRANDS}/*/run.json"))
+        for record in records:
+            require_idle(record.parent)
         aside = folder.with_name(f"{folder.name}.old-{time.strftime('%Y%m%d-%H%M%S')}")
         folder.rename(aside)
         log.info("What was there is now in %s", aside)
@@ -146,34 +146,12 @@ def open_record(plan: Plan, checked: Checked, intent: Intent) -> dict[str, Any]:
         record_changes(record, run, find_changes(record, checked))
     else:
         record = new_record(run, checked.identity)
-        run.path.mkdir(parents=True, exist_ok=True)
         if intent.branch:
             intent.branch.plant(run, record)
     if plan.after:
         record["after"] = str(plan.after.path)
     now = {"identity": checked.identity, "code": checked.code.identity(), "versions": package_versions()}
     return record | now | {"steps": checked.steps}
-
-
-def freeze_run(plan: Plan, checked: Checked, record: dict[str, Any], freezer: Freezer, written: Plan) -> dict[str, str]:
-    """Writes the run's files. Returns, for each copy that they name, the original as `written` names it."""
-    run, frozen = plan.run, plan.home.frozen
-    config = freezer.freeze(checked.config, checked.code, frozen)
-    code = [checked.code.moved(entry, frozen) for entry in plan.job.code]
-    make_launch(plan, checked.code.import_path(frozen)).write(run)
-    # `resume --accept-changes` reads the user's own files again.
-    pairs = [
-        *zip(_references(config), _references(written.config), strict=True),
-        *zip(code, written.job.code, strict=True),
-    ]
-    earlier = record.get("origins", {})
-    origins = {str(copy): earlier.get(str(origin), str(origin)) for copy, origin in pairs}
-    write_json(run.record_file, record | {"origins": origins})
-    own = {"name": run.path.name, "output": run.path.parent, "config": run.config_file, "code": code}
-    job = plan.job.model_copy(update=own)
-    write_file(job_file(run), dump_yaml(job.model_dump(mode="json", exclude={"set", "sweep"})))
-    write_file(run.config_file, dump_yaml(config.model_dump(mode="json")))
-    return origins
 
 
 @contextlib.contextmanager
@@ -195,7 +173,3 @@ def _require_free(run: RunFolder, intent: Intent) -> None:
         require_idle(run.path)
     else:
         require_unused(run)
-
-
-def _references(config: Config) -> list[str]:
-    return [reference for _, reference in (*list_sources(config, "data"), *list_sources(config, "code"))]

@@ -8,13 +8,14 @@ from runner.attempts import FINISHED
 from runner.checks import Checked, check_plans
 from runner.freeze import Freezer, freeze_own_code
 from runner.handover import hand_over
+from runner.many import for_each
 from runner.plan import Plan
 from runner.point_faults import PointFaults
+from runner.run_files import RunFiles
 from runner.status import Status, read_statuses
 from runner.submit import (
     Intent,
     find_changes,
-    freeze_run,
     is_finished,
     locked,
     move_aside,
@@ -149,18 +150,20 @@ def _review_again(entry: Entry, status: Status, intent: Intent, known: Collectio
 
 def _freeze(folder: SweepFolder, entries: Sequence[Entry], intent: Intent, sources: SweepSources) -> None:
     """Adds to `sources` whatever is frozen for the first time."""
-    home, freezer, seen = sources.home(folder), Freezer(), set()
+    home, freezer, seen, files = sources.home(folder), Freezer(), set(), []
     if not home.host_libraries.exists():
         freeze_own_code(home)
     for entry in (entry for entry in entries if entry.is_due):
         plan, checked = entry.plan, entry.checked
         record = open_record(plan, checked, intent) | {"sweep": folder.path.name}
-        origins = freeze_run(plan, checked, record, freezer, entry.written)
+        files.append(RunFiles.freeze(plan, entry.written, checked, record, freezer))
+        origins = files[-1].record["origins"]
         if (key := (id(checked.code), *origins)) not in seen:
             seen.add(key)
             sources.add_copies(origins, checked.code, home.frozen)
         if not awaits_model(checked.identity):
             sources.add_model(entry.written.config, checked.config.model.path, checked.identity["model.path"])
+    for_each(RunFiles.write, files)
 
 
 def _hand_over(entries: Sequence[Entry], max_parallel: int | None, statuses: Sequence[Status]) -> None:

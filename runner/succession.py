@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from runner.attempts import FINISHED, read_attempts
+from runner.launch import Submission
 from trainer.config.yaml_text import read_yaml
 from trainer.errors import BadInput
 from trainer.identity import Identity, describe_model
@@ -31,13 +32,13 @@ def stand_in(folder: str) -> str:
 
 def has_finished(run: RunFolder) -> bool:
     """A run that went on after it had finished has a model, but not yet the one that is waited for."""
-    attempts = read_attempts(run) if run.exists() else []
-    return bool(attempts) and attempts[-1].outcome == FINISHED
+    attempts, submission = read_attempts(run) if run.exists() else [], Submission.read(run)
+    return any(own.outcome == FINISHED for own in attempts if submission and own.number >= submission.first_attempt)
 
 
 def take_result(run: RunFolder, parent: RunFolder) -> None:
     """On the node. Slurm can't be trusted with this: a run that is cancelled or interrupted ends its job with 0."""
-    if not has_finished(parent):
+    if not run.checkpoint_paths() and not has_finished(parent):
         raise BadInput(unfinished_parent(parent))
     record = run.read_record()
     if awaits_model(record["identity"]):

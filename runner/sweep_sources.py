@@ -30,7 +30,7 @@ class SweepSources:
     interface: str
     """A digest of the keys that this copy can read."""
     copies: dict[str, str] = field(default_factory=dict)
-    """Of files and folders, by the user's own path or the hub's address."""
+    """Of files and folders, within `frozen/`, by the user's own path or the hub's address."""
     models: dict[str, list[str]] = field(default_factory=dict)
     """By NAME@REVISION, its folder and its fingerprint. A model is too large to copy."""
 
@@ -44,7 +44,8 @@ class SweepSources:
         """Tells the user where their own have drifted."""
         fresh, notes = cls.fresh(), sweep.read_notes("sources")
         sources = cls(**notes) if notes else fresh
-        drifted = [origin for origin, copy in sources.copies.items() if _has_drifted(Path(origin), Path(copy))]
+        frozen = sources.home(sweep).frozen
+        drifted = [origin for origin, copy in sources.copies.items() if _has_drifted(Path(origin), frozen / copy)]
         if sources.interface != fresh.interface:
             log.warning("The sweep's copy of Baton can't read this version's files, so further points use this one.")
             sources = replace(sources, release=fresh.release, interface=fresh.interface)
@@ -69,20 +70,25 @@ class SweepSources:
         return replace(home, release=home.frozen / f"baton-{self.release}")
 
     def pin(self, plan: Plan, sweep: SweepFolder) -> Plan:
+        home = self.home(sweep)
+
+        def copy_of(origin: str) -> str:
+            return str(home.frozen / self.copies[origin]) if origin in self.copies else origin
+
         def pinned(kind: Kind, key: str, reference: str) -> str:
             if kind == "code":
                 file, name = split_reference(reference)
-                return f"{self.copies.get(str(file), file)}:{name}"
+                return f"{copy_of(str(file))}:{name}"
             if kind == "data":
-                return self.copies.get(reference, reference)
+                return copy_of(reference)
             folder = self.models.get(_model_name(plan.config), [reference])[0]
             # A cache that was cleared is filled again, and the fingerprint shows whether with the same model.
             return folder if Path(folder).is_dir() else reference
 
-        plan = replace(plan, home=self.home(sweep))
+        plan = replace(plan, home=home)
         if not (self.copies or self.models):
             return plan
-        code = [Path(self.copies.get(str(entry), entry)) for entry in plan.job.code]
+        code = [Path(copy_of(str(entry))) for entry in plan.job.code]
         return replace(
             plan, config=replace_sources(plan.config, pinned), job=plan.job.model_copy(update={"code": code})
         )
@@ -105,7 +111,7 @@ class SweepSources:
         for copy, origin in (files | dict(origins)).items():
             # A reference to a function is no path, and its file is among the others.
             if Path(copy).is_relative_to(frozen) and not Path(origin).is_relative_to(frozen) and Path(copy).exists():
-                self.copies.setdefault(origin, copy)
+                self.copies.setdefault(origin, str(Path(copy).relative_to(frozen)))
 
 
 def _model_name(config: Config) -> str:

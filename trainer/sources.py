@@ -18,12 +18,16 @@ FETCH_ADVICE = "run `python -m runner fetch JOB` where the hub can be reached"
 
 def replace_sources(config: Config, replace: Callable[[Kind, str, str], str]) -> Config:
     """`replace` gets each reference's kind, its dotted key and the reference itself."""
-    tree, is_changed = config.model_dump(mode="json"), False
+    tree = dump_replaced(config, replace)
+    return config if tree == config.model_dump(mode="json") else Config.model_validate(tree)
+
+
+def dump_replaced(config: Config, replace: Callable[[Kind, str, str], str]) -> dict[str, Any]:
+    tree = config.model_dump(mode="json")
     for kind, key, holder, name in _references(tree):
         value = holder[name]
         holder[name] = [replace(kind, key, item) for item in value] if kind == "data" else replace(kind, key, value)
-        is_changed |= holder[name] != value
-    return Config.model_validate(tree) if is_changed else config
+    return tree
 
 
 def list_sources(config: Config, wanted: Kind) -> list[tuple[str, str]]:

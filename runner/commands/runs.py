@@ -113,7 +113,8 @@ def resume(
             plans.append(with_own_files(plan) if accept_changes else plan)
     faults.raise_any()
     plans, intent = follow_recorded_parents(plans), Intent(accept_changes=accept_changes)
-    if sweep.exists():
+    # As the points name it: the user may have come through a link.
+    if (sweep := SweepFolder(home_folder(plans[0].run))).exists():
         report_sweep(sweep, resume_points(sweep, plans, intent, len(folders) == len(sweep.points())), wait)
     else:
         go_on_with_run(plans[0], intent, wait)

@@ -69,15 +69,11 @@ def dump_yaml(tree: Tree) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-# libyaml's emitter is several times as fast, which a sweep of a thousand points feels.
-_SafeDumper: Any = yaml.CSafeDumper if yaml.__with_libyaml__ else yaml.SafeDumper
-
-
-class _Dumper(_SafeDumper):  # type: ignore[misc]
+class _Dumper(yaml.SafeDumper):
     """Quotes text that starts like a number: PyYAML leaves `1e-6` bare, and we would read a number back."""
 
     def represent_text(self, text: str) -> yaml.Node:
-        return yaml.ScalarNode("tag:yaml.org,2002:str", text, style="'" if text[:1] in "+-.0123456789" else None)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style="'" if text[:1] in "+-.0123456789" else None)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
