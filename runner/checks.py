@@ -1,6 +1,7 @@
 """Everything that can be known about a job before it waits in the queue."""
 
 import ast
+import contextlib
 import functools
 import importlib.util
 import logging
@@ -70,10 +71,11 @@ def check_plans(plans: Sequence[Plan], fetch_weights: bool) -> list[Checked]:
             checker.check_code(plan)
     if not may_download:
         faults.raise_any()
-    checked = []
-    for plan in plans:
-        with faults.gather(plan.name):
-            checked.append(checker.check_inputs(plan, fetch_weights=False))
+    checked, runs_own_code = [], any(plan.config.model.trust_remote_code for plan in plans)
+    with contextlib.nullcontext() if runs_own_code else _without_torch():
+        for plan in plans:
+            with faults.gather(plan.name):
+                checked.append(checker.check_inputs(plan, fetch_weights=False))
     faults.raise_any()
     for place, plan in enumerate(plans):
         if fetch_weights and _is_fetchable(plan.config):
@@ -157,6 +159,8 @@ class _Checker:
             return dict(zip(named, _downloadable(localize(config, plan.job.cache, with_weights)), strict=True))
 
         local = self._once(("download", config.model.revision, with_weights, *named), download)
+        if all(name == path for name, path in local.items()):
+            return config
         return replace_sources(config, lambda kind, key, reference: local.get(reference, reference))
 
     def _once(self, key: Hashable, check: Callable[[], T]) -> T:
@@ -169,6 +173,19 @@ class _Checker:
         if isinstance(result, BadInput):
             raise BadInput(*result.faults)
         return result
+
+
+@contextlib.contextmanager
+def _without_torch() -> Iterator[None]:
+    """Where torch is installed, transformers takes seconds to import it, and a tokenizer needs none of it."""
+    is_hidden = not {"torch", "transformers"} & set(sys.modules)
+    if is_hidden:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del sys.modules["torch"]
 
 
 def _is_fetchable(config: Config) -> bool:

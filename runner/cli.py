@@ -1,5 +1,6 @@
 """Runs RL post-training as batch jobs on Slurm, or on this machine where there is none."""
 
+import gc
 import logging
 import os
 import sys
@@ -31,6 +32,8 @@ def main() -> None:
         logging.getLogger(package).addHandler(logging.StreamHandler())
         logging.getLogger(package).setLevel(logging.INFO)
         logging.getLogger(package).propagate = False
+    # A large sweep makes millions of small objects that all stay, and the collector would keep going through them.
+    gc.set_threshold(100_000)
     try:
         app()
     except BadInput as error:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-THREADS = 32
+THREADS = 8
 """Each write waits for the disk, or for a file server, and those waits overlap."""
 
 T = TypeVar("T")

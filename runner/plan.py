@@ -42,7 +42,8 @@ class Plan:
 
     @property
     def name(self) -> str:
-        return self.run.path.relative_to(self.home.path.parent).as_posix()
+        own, home = self.run.path, self.home.path
+        return own.name if own == home else f"{home.name}/{own.name}"
 
     @property
     def is_on_this_machine(self) -> bool:
@@ -145,6 +146,11 @@ class Layers:
         """For a run's own `job.yaml`, which names its folder in full."""
         return Path(str(self._tree.get("output")), str(self._tree["name"]))
 
+    @functools.cached_property
+    def _own_job(self) -> Job:
+        """That of every point which sets no job key."""
+        return validate(self._tree, Job, self.file, [Config])
+
     def plan(self, point: Sequence[Override] = ()) -> Plan:
         faults, tree, overrides = Faults(), self._tree, list(self._overrides)
         with faults.gather():
@@ -156,7 +162,7 @@ class Layers:
                 overrides.append((key, value))
         job = config = None
         with faults.gather():
-            job = validate(tree, Job, self.file, [Config])
+            job = self._own_job if tree is self._tree else validate(tree, Job, self.file, [Config])
         with faults.gather():
             if file := job.config if job and job.config.is_file() else _config_file(tree, self.file):
                 config = resolve_config(self._read_config(file), file, overrides, [Job])

@@ -65,8 +65,7 @@ class Contents:
 
 def deciding_settings(config: Config) -> dict[str, Any]:
     """All but the free keys, with files by their names."""
-    settings: dict[str, Any] = json.loads(json.dumps(dict(_settings(config))))
-    return settings
+    return dict(_settings(config, config.model_dump(mode="json")))
 
 
 def identify(config: Config, with_model: bool = True, contents: Contents | None = None) -> Identity:
@@ -137,13 +136,12 @@ def package_versions() -> dict[str, str]:
     return versions
 
 
-def _settings(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    dumped = section.model_dump(mode="json")
+def _settings(section: BaseModel, dumped: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in section:
         if prefix + name in FREE_KEYS:
             continue
         if isinstance(value, BaseModel):
-            yield from _settings(value, f"{prefix}{name}.")
+            yield from _settings(value, dumped[name], f"{prefix}{name}.")
         else:
             yield prefix + name, dumped[name]
 

@@ -17,7 +17,7 @@ from trainer.run_folder import split_step
 Source = Annotated[
     str,
     typer.Argument(
-        metavar="RUN[:STEP]", help="A run, or a sweep for all its points; by default the newest.", show_default=False
+        metavar="RUN[:STEP]", help="A run or a sweep; by default its newest step.", show_default=False
     ),
 ]
 

@@ -29,8 +29,11 @@ def status(
 ) -> None:
     """Show where each run stands, and why it waits or failed.
 
-    SAVED is the age of its newest checkpoint, TO GO its remaining steps at the pace of the last one, and TIME LEFT
-    what remains of its attempt's time limit. One failed run is shown with its whole error.
+    SAVED: the age of its newest checkpoint.
+    TO GO: its remaining steps, at the pace of the last one.
+    TIME LEFT: what remains of its attempt's time limit.
+
+    A failed run that is named alone is shown with its whole error.
     """
     if watch and as_json:
         raise BadInput("--watch shows a table; leave out --json, or --watch")
