@@ -5,6 +5,7 @@ An errand's folder is a run's without training, so `status`, `logs` and `cancel`
 
 import itertools
 import logging
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -42,20 +43,8 @@ class Target:
     checkpoint: Checkpoint
 
 
-def find_targets(runs: Sequence[RunFolder], step: int | None) -> list[Target]:
-    """Points of a sweep that have no such checkpoint are passed over, unless that is all of them."""
-    targets, faults = [], Faults()
-    for run in runs:
-        with faults.gather():
-            targets.append(Target(run, checkpoint_at(run, step)))
-    if not targets:
-        faults.raise_any()
-    if passed := [run for run in runs if run not in {target.run for target in targets}]:
-        log.warning("Passed over, for want of a sound checkpoint: %s.", ", ".join(map(run_name, passed)))
-    return targets
-
-
-def evaluate(targets: Sequence[Target], arguments: Sequence[str], is_local: bool) -> list[Plan]:
+def evaluate(runs: Sequence[RunFolder], step: int | None, arguments: Sequence[str], is_local: bool) -> list[Plan]:
+    targets = _find_targets(runs, step)
     plans = [_on_one_node(recorded_plan(target.run, [*ONE_NODE, *arguments], is_local)) for target in targets]
     if not all(plan.config.validation.sets for plan in plans):
         raise BadInput("validation.sets: there is nothing to evaluate on; try validation.sets.test.data=FILE")
@@ -76,14 +65,19 @@ def evaluate(targets: Sequence[Target], arguments: Sequence[str], is_local: bool
 
 
 def export(
-    targets: Sequence[Target], folder: Path | None, dtype: str | None, arguments: Sequence[str], is_local: bool
+    runs: Sequence[RunFolder],
+    step: int | None,
+    folder: Path | None,
+    dtype: str | None,
+    arguments: Sequence[str],
+    is_local: bool,
 ) -> list[Plan]:
-    """`folder` gets a folder for each point, if `targets` are a sweep's."""
-    faults, jobs = Faults(), []
+    """Of several runs, each gets a folder of its own in `folder`."""
+    targets, faults, jobs = _find_targets(runs, step), Faults(), []
     for target in targets:
         with faults.gather():
             place = folder or target.run.path / "exports" / target.checkpoint.path.name
-            place = place / target.run.path.name if folder and len(targets) > 1 else place
+            place = place / target.run.path.name if folder and len(runs) > 1 else place
             jobs.append((target, place, _plan_export(target, place, arguments, is_local)))
     faults.raise_any()
     errands = []
@@ -111,6 +105,19 @@ def execute(plan: Plan, words: Sequence[str]) -> Plan:
     errand = _write(errand, code, Command(list(words), str(Path.cwd())), None, None)
     hand_over([errand])
     return errand
+
+
+def _find_targets(runs: Sequence[RunFolder], step: int | None) -> list[Target]:
+    """Points of a sweep that have no such checkpoint are passed over, unless that is all of them."""
+    targets, faults = [], Faults()
+    for run in runs:
+        with faults.gather():
+            targets.append(Target(run, checkpoint_at(run, step)))
+    if not targets:
+        faults.raise_any()
+    if passed := [run for run in runs if run not in {target.run for target in targets}]:
+        log.warning("Passed over, for want of a sound checkpoint: %s.", ", ".join(map(run_name, passed)))
+    return targets
 
 
 def _on_one_node(plan: Plan) -> Plan:
@@ -149,7 +156,13 @@ def _open(plan: Plan, kind: str) -> Plan:
 
 
 def _hold(target: Target, errand: Plan) -> Path:
-    share_checkpoint(target.checkpoint, held_checkpoints(errand.run))
+    try:
+        share_checkpoint(target.checkpoint, held_checkpoints(errand.run))
+    except OSError:
+        shutil.rmtree(errand.run.path)
+        if target.checkpoint.path.exists():
+            raise
+        raise BadInput(f"{target.checkpoint.path} was deleted by its run just now; try again") from None
     return held_checkpoints(errand.run) / target.checkpoint.path.name
 
 

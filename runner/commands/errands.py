@@ -16,9 +16,7 @@ from trainer.run_folder import split_step
 
 Source = Annotated[
     str,
-    typer.Argument(
-        metavar="RUN[:STEP]", help="A run or a sweep; by default its newest step.", show_default=False
-    ),
+    typer.Argument(metavar="RUN[:STEP]", help="A run or a sweep; by default its newest step.", show_default=False),
 ]
 
 _OVERRIDE = re.compile(r"[\w.-]+=")
@@ -36,7 +34,7 @@ def evaluate(
     from runner import errands
 
     name, step = split_step(source)
-    plans = errands.evaluate(errands.find_targets(find_runs(name, site_output(site)), step), overrides or (), local)
+    plans = errands.evaluate(find_runs(name, site_output(site)), step, overrides or (), local)
     announce(plans, wait)
     attend(plans, wait)
 
@@ -59,8 +57,8 @@ def export(
 
     overrides, (name, step) = list(arguments or ()), split_step(source)
     folder = Path(overrides.pop(0)).expanduser().absolute() if overrides and not _OVERRIDE.match(overrides[0]) else None
-    targets = errands.find_targets(find_runs(name, site_output(site)), step)
-    plans = errands.export(targets, folder, dtype.value if dtype else None, overrides, local)
+    runs = find_runs(name, site_output(site))
+    plans = errands.export(runs, step, folder, dtype.value if dtype else None, overrides, local)
     announce(plans, wait)
     attend(plans, wait)
 

@@ -1,13 +1,15 @@
 """What needs no batch script of one's own: chained runs, `eval`, `export`, `exec`, and a job inside `salloc`."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
-from runner.attempts import read_attempts
+from runner.attempts import AttemptFiles, read_attempts
 from tests.support.task import ROOT, metrics_of, run_module, succeeded, weights_of
 from tests.support.waiting import wait_for
 from trainer.identity import describe_model
@@ -76,6 +78,21 @@ def test_a_command_runs_as_text_in_the_jobs_environment_and_comes_back_after_a_r
     failed = cluster.runner("exec", task.job_file, "--wait", "--", "sh", "-c", "echo it broke; exit 3")
     assert failed.returncode == 1 and "exec-2: failed: crash: the command exited with 3: it broke" in failed.stderr
     assert len(task.run("tiny/errands/exec-2").attempts()) == 1 and cluster.job_processes() == []
+
+
+@pytest.mark.slurm
+def test_work_on_a_dead_node_is_not_shown_as_running_while_slurm_still_says_so(task, start_cluster):
+    cluster, errand = start_cluster(EXTRA="SlurmdTimeout=300"), task.run("tiny/errands/exec-1")
+    succeeded(cluster.runner("exec", task.job_file, "--", "sleep", "600"))
+    pulse = AttemptFiles(errand.attempt(1).path).pulse_file(0)
+    wait_for(pulse.exists, "a pulse")
+    assert cluster.status(errand)["state"] == "running"
+    cluster.control("kill-node", read_attempts(errand)[0].nodes[0].removeprefix("n"))
+    wait_for(lambda: time.time() - pulse.stat().st_mtime > 2, "the pulse to stop")
+    os.utime(pulse, (time.time() - 180,) * 2)
+    status = cluster.status(errand)
+    assert status["state"] == "pending" and "no sign of life for 3 minutes" in status["reason"]
+    assert cluster.shell("squeue", "--noheader", "--format=%T") == "RUNNING\n"
 
 
 @pytest.mark.slurm
