@@ -1,10 +1,12 @@
 """Submitting a sweep again. Local points only get in line, so nothing trains here."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from runner.attempts import FINISHED, Attempt, record_attempt
+from runner.chain import follow_parent
 from runner.handover import leave_line
 from runner.plan import Layers, make_plan
 from runner.registry import find_run, find_runs, known_runs
@@ -173,3 +175,31 @@ def test_sweeps_and_points_are_found_by_folder_or_name_from_anywhere(task, tmp_p
     for reference, message in (("tiny", "name one of them"), ("lr=0.002", "several runs"), ("tiyn", "mean tiny\\?")):
         with pytest.raises(BadInput, match=message):
             find_run(reference, tmp_path)
+
+
+def test_a_sweep_at_the_end_of_a_chain_is_checked_against_the_model_that_the_chain_began_with(task):
+    def after(parent, name):
+        return f"name={name}", f"model.path={task.run(parent).model}"
+
+    def swept(*arguments):
+        planned = sweep(task, [RATES], *after("second", "tiny"), *arguments)
+        return submit_sweep(replace(planned, plans=follow_parent(task.run("second"), planned.plans)), Intent())
+
+    submit(make_plan(task.job_file, ["name=first"], None, True), Intent())
+    submit(
+        follow_parent(task.run("first"), [make_plan(task.job_file, after("first", "second"), None, True)])[0], Intent()
+    )
+    with pytest.raises(BadInput, match="positions; lower one of them"):
+        swept("rollout.max_response_tokens=90000", "trainer.max_tokens_per_device=100000")
+    assert [status.reason for status in read_statuses([entry.plan.run for entry in swept()])] == [
+        "waits for its turn (after second)"
+    ] * 2
+
+
+def test_a_sweep_that_was_moved_goes_on_with_its_frozen_copies(task):
+    submitted(task, [RATES])
+    finish(task, "lr=0.001")
+    task.run().path.rename(task.run("moved").path)
+    (task.folder / "train.jsonl").unlink()
+    assert submitted(task, [RATES], "name=moved") == ["lr=0.002"]
+    assert load_config(task.run("moved/lr=0.002").config_file).data.train[0].startswith(f"{task.run('moved').path}/")
