@@ -50,11 +50,11 @@ def report_end(statuses: Sequence[Status]) -> bool:
         print(*status_table(statuses), sep="\n")
     elif (end := statuses[0]).state != FINISHED:
         print(plain(f"{end.name}: {end.state}: {end.reason}"), file=sys.stderr)
-    elif end.is_errand:
-        result = end.run.read_record().get("result")
-        print(f"{end.name} is finished." + (f" The result is in {result}" if result else ""))
     else:
-        print(f"{end.name} is finished. The model is in {end.run.model}")
+        print(f"{end.name} is finished." + ("" if end.is_errand else f" The model is in {end.run.model}"))
+    for status in statuses:
+        if status.is_errand and status.state == FINISHED and (result := status.run.read_record()["result"]):
+            print(f"The result is in {result}")
     return all(status.state == FINISHED for status in statuses)
 
 

@@ -28,9 +28,9 @@ from trainer.errors import BadInput, Faults
 from trainer.identity import new_record
 from trainer.run_folder import RunFolder, list_folder, write_file, write_json
 
-ONE_NODE = ("resources.nodes=1", "rollout.devices=shared", "max_device_hours=null")
+ONE_NODE = ("resources.nodes=1", "rollout.devices=shared", "trainer.shard_devices=null", "max_device_hours=null")
 """These come before the user's own overrides."""
-NO_SAMPLING = (*ONE_NODE, "rollout.tensor_parallel=1")
+NO_SAMPLING = (*ONE_NODE, "rollout.tensor_parallel=1", "trainer.liger=false")
 ONE_PROCESS = ("resources.accelerator=cpu", "resources.devices_per_node=1")
 EXPORT_BASE_MEGABYTES = 4096
 

@@ -57,6 +57,9 @@ class Node:
         address = LOOPBACK if alone else find_address(launch.interface, self.names[self.rank])
         set_variables(os.environ, ray_variables(address, self.attempt.token_file if launch.ray_token else None))
         if launch.command:
+            # The variables name the token, and a command may start a Ray of its own.
+            if launch.ray_token:
+                write_token(self.attempt.token_file)
             return run_command(launch.command, self.run, self.attempt)
         if not launch.needs_ray:
             return self._train(None)
