@@ -16,6 +16,7 @@ from unittest import mock
 
 import psutil
 
+from runner.device_memory import device_needs, warning
 from runner.executors import script_key, try_sbatch, try_step
 from runner.freeze import UserCode
 from runner.plan import Plan, has_slurm
@@ -27,6 +28,7 @@ from trainer.data import DataReport
 from trainer.errors import BadInput, Faults
 from trainer.identity import Contents, Identity, identify
 from trainer.inputs import load_data
+from trainer.memory import Need
 from trainer.model_checks import model_faults
 from trainer.model_files import ModelFiles
 from trainer.ray_cluster import require_tokens
@@ -49,6 +51,7 @@ class Checked:
     has_weights: bool
     identity: Identity
     """Without the model, if its weights are yet to be downloaded."""
+    needs: list[Need]
 
     @property
     def steps(self) -> int:
@@ -84,6 +87,11 @@ def check_plans(plans: Sequence[Plan], fetch_weights: bool) -> list[Checked]:
     faults.raise_any()
     if any(plan.placement.engine == "torch" and plan.config.rollout.vllm for plan in plans):
         log.warning("rollout.vllm has no effect here: on a CPU, rollout.engine=auto is the torch sampler.")
+    too_large = (
+        (plan, need) for plan, own in zip(plans, checked, strict=True) for need in own.needs if need.bytes > need.room
+    )
+    for text in dict.fromkeys(warning(plan, need) for plan, need in too_large):
+        log.warning("%s", text)
     return checked
 
 
@@ -145,7 +153,9 @@ class _Checker:
         identity = identify(config, not (weight_faults or is_awaited), self._contents)
         if is_awaited:
             identity["model.path"] = awaited_model(config.model.path)
-        return Checked(config, self._code(plan), train, validation, not weight_faults, identity)
+        return Checked(
+            config, self._code(plan), train, validation, not weight_faults, identity, device_needs(plan, files)
+        )
 
     def _code(self, plan: Plan) -> UserCode:
         reads = (tuple(plan.job.code), tuple(list_sources(plan.config, "code")))

@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from runner.commands import errands, jobs, runs
+from runner.commands import doctor, errands, jobs, runs
 from runner.examples import init
 from runner.logs import plain
 from runner.report.commands import COMMANDS as REPORT_COMMANDS
@@ -21,7 +21,7 @@ for command in (jobs.submit, jobs.check, jobs.fetch, runs.status, runs.logs, run
 app.command("eval")(errands.evaluate)
 app.command()(errands.export)
 app.command("exec", cls=errands.WithCommand)(errands.execute)
-for command in (*REPORT_COMMANDS, init, import_verl):
+for command in (*REPORT_COMMANDS, doctor.doctor, init, import_verl):
     app.command()(command)
 
 

@@ -50,7 +50,7 @@ def evaluate(runs: Sequence[RunFolder], step: int | None, arguments: Sequence[st
         raise BadInput("validation.sets: there is nothing to evaluate on; try validation.sets.test.data=FILE")
     errands, freezer = [], Freezer()
     for target, plan, checked in zip(targets, plans, check_plans(plans, fetch_weights=True), strict=True):
-        errand = _open(plan, "eval")
+        errand = open_errand(plan, "eval")
         config, _ = freezer.freeze(checked.config, checked.code, errand.home.frozen)
         write_file(errand.run.config_file, dump_yaml(config))
         words = [
@@ -60,7 +60,7 @@ def evaluate(runs: Sequence[RunFolder], step: int | None, arguments: Sequence[st
             f"--devices={plan.job.resources.devices_per_node}",
         ]
         scores = str(errand.run.path / "scores.json")
-        errands.append(_write(errand, checked.code, Command(words, str(errand.run.path), scores), scores, target))
+        errands.append(write_errand(errand, checked.code, Command(words, str(errand.run.path), scores), scores, target))
     return _hand_over(errands, targets)
 
 
@@ -82,13 +82,13 @@ def export(
     faults.raise_any()
     errands = []
     for target, place, plan in jobs:
-        errand = _open(plan, "export")
+        errand = open_errand(plan, "export")
         words = [
             *(plan.python, "-m", "trainer", "export", str(_hold(target, errand)), str(place)),
             *([f"--dtype={dtype}"] if dtype else []),
             *(["--trust-remote-code"] if plan.config.model.trust_remote_code else []),
         ]
-        errands.append(_write(errand, UserCode([]), Command(words, str(errand.run.path)), str(place), target))
+        errands.append(write_errand(errand, UserCode([]), Command(words, str(errand.run.path)), str(place), target))
     return _hand_over(errands, targets)
 
 
@@ -100,9 +100,9 @@ def execute(plan: Plan, words: Sequence[str]) -> Plan:
     with faults.gather():
         code = UserCode.find(plan.job.code, plan.config)
     faults.raise_any()
-    errand = _open(plan, "exec")
+    errand = open_errand(plan, "exec")
     code.freeze(errand.home.frozen)
-    errand = _write(errand, code, Command(list(words), str(Path.cwd())), None, None)
+    errand = write_errand(errand, code, Command(list(words), str(Path.cwd())), None, None)
     hand_over([errand])
     return errand
 
@@ -141,7 +141,7 @@ def _plan_export(target: Target, place: Path, arguments: Sequence[str], is_local
     return plan
 
 
-def _open(plan: Plan, kind: str) -> Plan:
+def open_errand(plan: Plan, kind: str) -> Plan:
     """Makes the errand's folder. It shares the frozen code and data of its run."""
     (plan.run.path / ERRANDS).mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
@@ -166,7 +166,7 @@ def _hold(target: Target, errand: Plan) -> Path:
     return held_checkpoints(errand.run) / target.checkpoint.path.name
 
 
-def _write(errand: Plan, code: UserCode, command: Command, result: str | None, target: Target | None) -> Plan:
+def write_errand(errand: Plan, code: UserCode, command: Command, result: str | None, target: Target | None) -> Plan:
     errand = replace(errand, command=command)
     freeze_own_code(errand.home)
     make_launch(errand, code.import_path(errand.home.frozen)).write(errand.run)

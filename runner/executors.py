@@ -48,7 +48,7 @@ def make_launch(plan: Plan, code_path: Sequence[Path]) -> Launch:
         devices_per_node=resources.devices_per_node,
         cpus_per_node=plan.cpus_per_node,
         megabytes_per_node=plan.megabytes_per_node,
-        needs_ray=plan.placement.needs_ray and not plan.command,
+        needs_ray=plan.placement.needs_ray and (not plan.command or plan.command.is_trainers),
         interface=job.network.interface,
         join_seconds=job.network.join_seconds,
         ray_token=job.network.ray_token,

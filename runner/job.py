@@ -51,6 +51,8 @@ class Resources(Section):
     """By default 8 beside an accelerator, and 2 on `cpu`. Without Slurm, a share of this machine's."""
     memory_per_device: Megabytes | None = None
     """Host memory, such as `110G`; by default 60G beside an accelerator, and 4G on `cpu`."""
+    device_memory: Megabytes | None = None
+    """A device's own memory, such as `40G`, for the estimates of `check`; by default the accelerator's usual size."""
     time: Minutes = 12 * 60
     """Of one attempt: `HOURS:MM:SS`, `DAYS-HOURS:MM:SS` or minutes."""
 

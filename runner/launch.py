@@ -64,6 +64,8 @@ class Command:
     """Its working directory."""
     output_file: str | None = None
     """Gets what it prints, besides the log."""
+    is_trainers: bool = False
+    """It is a command of the trainer's that takes the place of `train`, on all nodes."""
 
 
 @dataclass(frozen=True)
@@ -109,8 +111,9 @@ class Launch:
         return [self.python, "-u", "-m", "runner.node", str(run.path), attempt, rank, names]
 
     def trainer_command(self, run: RunFolder, attempt_folder: str, ray_address: str | None) -> list[str]:
+        verb = self.command.words if self.command else ["train"]
         return [
-            *(self.python, "-u", "-m", "trainer", "train", str(run.config_file), f"--run-dir={run.path}"),
+            *(self.python, "-u", "-m", "trainer", *verb, str(run.config_file), f"--run-dir={run.path}"),
             *(
                 f"--accelerator={self.accelerator}",
                 f"--nodes={self.nodes}",

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from hardware import PLATFORMS
+from hardware import PLATFORMS, Platform
 from runner.attempts import AttemptFiles
 from runner.errand_command import run_command
 from runner.launch import Launch
@@ -45,18 +45,14 @@ class Node:
         launch, platform = self.launch, PLATFORMS[self.launch.accelerator]
         cpus = min(launch.cpus_per_node, len(os.sched_getaffinity(0)))
         os.environ.setdefault("OMP_NUM_THREADS", str(max(cpus // launch.devices_per_node, 1)))
-        if platform.is_accelerator and (found := platform.device_count()) < launch.devices_per_node:
-            mask = f"{platform.visibility_variable}={os.environ.get(platform.visibility_variable or '')}"
-            raise BadInput(
-                f"torch sees {found} {platform.name} devices on {self.names[self.rank]}, and the job asked for "
-                f"{launch.devices_per_node} ({mask}); check slurm.gres, the driver, and how torch was built"
-            )
+        if platform.is_accelerator:
+            require_devices(platform, launch.devices_per_node, self.names[self.rank])
         if launch.after and self.rank == 0:
             take_result(self.run, RunFolder(Path(launch.after)))
         alone = launch.nodes == 1 and launch.interface is None
         address = LOOPBACK if alone else find_address(launch.interface, self.names[self.rank])
         set_variables(os.environ, ray_variables(address, self.attempt.token_file if launch.ray_token else None))
-        if launch.command:
+        if launch.command and not launch.command.is_trainers:
             # The variables name the token, and a command may start a Ray of its own.
             if launch.ray_token:
                 write_token(self.attempt.token_file)
@@ -114,6 +110,20 @@ class Node:
                 f"missing: {', '.join(missing)}. Check network.interface, and that {self.run.path} is on storage "
                 "that all nodes share; or leave a broken node out with slurm.exclude"
             )
+
+
+def require_devices(platform: Platform, wanted: int, node: str) -> None:
+    found, mask = platform.device_count(), os.environ.get(platform.visibility_variable or "")
+    said = f"torch sees {found} {platform.name} devices on {node}, and the job asked for {wanted}"
+    said += f" ({platform.visibility_variable}={mask})" if mask is not None else ""
+    if found < wanted:
+        raise BadInput(f"{said}; check slurm.gres, the driver, the device files' permissions, and how torch was built")
+    own_cpus = int(os.environ.get("SLURM_CPUS_ON_NODE") or os.cpu_count() or 0)
+    if found > wanted and not platform.slurm_sets_mask and mask is None and own_cpus < (os.cpu_count() or 0):
+        raise BadInput(
+            f"{said}, so it can't tell which are its own; ask for all {found}, or for the whole node with "
+            f"slurm.extra.exclusive=true, or have the site set {platform.visibility_variable}"
+        )
 
 
 def main(run_path: str, attempt_number: str, rank: str, names: str) -> int:

@@ -101,6 +101,7 @@ def check(
 ) -> None:
     """Make every check of `submit`, and report on the data and a sweep's points. It downloads no weights."""
     from runner.checks import check_plan
+    from runner.device_memory import describe
     from runner.submit import require_same, require_unused
     from runner.submit_sweep import check_sweep
 
@@ -118,7 +119,11 @@ def check(
             require_unused(plan.run)
         results, passes = [checked], checked.steps * plan.config.trainer.prompts_per_step / checked.train.used
         ending = [
-            f"{plan.name} is sound: {checked.steps} steps, on {passes:.2g} times as many prompts as the data has."
+            *(
+                ["memory of a device, estimated", *(f"  {describe(need)}" for need in checked.needs)]
+                * bool(checked.needs)
+            ),
+            f"{plan.name} is sound: {checked.steps} steps, on {passes:.2g} times as many prompts as the data has.",
         ]
     if as_json:
         print(json.dumps({"runs": [_to_json(*own) for own in zip(plans, results, strict=True)]}, indent=2))

@@ -28,10 +28,17 @@ def scratch_folders(cluster):
     return {Path(path) for path in re.findall(r"--temp-dir=(\S+)/ray ", cluster.shell("ps", "-eww", "-o", "args="))}
 
 
-def attempts_to_leave(cluster):
-    """The kernel counts every connection that found no route, and the cluster has none to the outside."""
-    rows = [cluster.on_node(node, "grep", "^Ip:", "/proc/net/snmp").splitlines() for node in ("n1", "n2")]
-    return sum(int(dict(zip(*map(str.split, own), strict=True))["OutNoRoutes"]) for own in rows)
+DEAD_END = """
+ip link add out type veth peer name sink
+[ ! -d /proc/sys/net/ipv6 ] || echo 1 > /proc/sys/net/ipv6/conf/out/disable_ipv6
+ip link set out arp off up && ip link set sink up && ip route add default dev out
+"""
+"""A default route that leads nowhere, and counts what takes it."""
+
+
+def packets_that_left(cluster):
+    lines = (cluster.on_node(node, "grep", " out:", "/proc/net/dev") for node in ("n1", "n2"))
+    return [int(line.split()[10]) for line in lines]
 
 
 @pytest.mark.vllm
@@ -39,7 +46,8 @@ def test_the_main_job_learns_on_two_nodes_with_vllm_survives_preemption_and_goes
     import torch
 
     cluster, run = start_cluster(), task.run()
-    left_before = attempts_to_leave(cluster)
+    for node in ("n1", "n2"):
+        cluster.on_node(node, "sh", "-ec", DEAD_END)
     sizes = ("trainer.steps=10", "trainer.prompts_per_step=5", "rollout.samples_per_prompt=6", "data.shuffle=false")
     command = [
         "-m",
@@ -69,7 +77,7 @@ def test_the_main_job_learns_on_two_nodes_with_vllm_survives_preemption_and_goes
     assert fmean(rewards[-2:]) > fmean(rewards[:2]) + 0.25
     assert cluster.job_processes() == []
     assert not any(map(Path.exists, scratch)) and not list(run.path.rglob("ray-token"))
-    assert attempts_to_leave(cluster) == left_before
+    assert packets_that_left(cluster) == [0, 0]
 
     # One node with one rank, and a sampler on a device of its own.
     resources = ("resources.nodes=1", "resources.devices_per_node=2", "rollout.devices=1")

@@ -17,7 +17,7 @@ from trainer.backends.vllm_sampler import engine_arguments
 OWNERS = {
     "self._engine": ("v1/engine/async_llm.py", "AsyncLLM"),
     "AsyncLLM": ("v1/engine/async_llm.py", "AsyncLLM"),
-    "self.model_runner": ("v1/worker/gpu_model_runner.py", "GPUModelRunner"),
+    "self.model_runner": ("v1/worker/gpu/model_runner.py", "GPUModelRunner"),
     "workers": ("distributed/parallel_state.py", "GroupCoordinator"),
     "RequestOutputKind": ("sampling_params.py", "RequestOutputKind"),
     "result": ("outputs.py", "CompletionOutput"),

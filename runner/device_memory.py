@@ -1,0 +1,22 @@
+"""Whether a job fits its devices' memory, as far as that can be told before the queue."""
+
+from runner.plan import Plan
+from trainer.memory import Need, estimate_needs
+from trainer.model_files import ModelFiles
+from trainer.model_shape import ModelShape
+
+
+def device_needs(plan: Plan, files: ModelFiles) -> list[Need]:
+    """None on a CPU, and for a model of an unknown layout."""
+    megabytes = plan.job.resources.device_memory or plan.platform.usual_device_megabytes
+    shape = ModelShape.read(files.config)
+    return estimate_needs(plan.config, shape, plan.placement, megabytes * 2**20) if shape and megabytes else []
+
+
+def describe(need: Need) -> str:
+    return f"{need.phase}: about {need.bytes / 2**30:.1f} of {need.room / 2**30:.1f} GiB"
+
+
+def warning(plan: Plan, need: Need) -> str:
+    assumed = "" if plan.job.resources.device_memory else " If the devices are larger, set resources.device_memory."
+    return f"warning: the job may not fit a device. {describe(need)}; {need.advice}.{assumed}"

@@ -1,0 +1,105 @@
+import contextlib
+import os
+import re
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from hardware import PLATFORMS
+from runner.doctor import judge_partition
+from runner.node import require_devices
+from tests.support.task import run_module
+from trainer.errors import BadInput
+from trainer.findings import NODE_LINKS
+
+SITE = "{{output: '{output}', resources: {{accelerator: cpu, cpus_per_device: 1}}}}"
+
+
+def verdicts(result):
+    lines = (line.split() for line in result.stdout.splitlines())
+    return {words[1]: words[0] for words in lines if words[0] in ("pass", "FIX")}
+
+
+@pytest.fixture
+def site(tmp_path):
+    (tmp_path / "site.yaml").write_text(SITE.format(output=tmp_path / "runs"))
+    return tmp_path / "site.yaml"
+
+
+@pytest.mark.slurm
+@pytest.mark.vllm
+@pytest.mark.slow
+def test_every_link_passes_on_the_cluster_with_vllm_across_the_nodes(site, start_cluster):
+    result = start_cluster().runner("doctor", "--site", site, "rollout={engine: vllm, devices: 1}")
+    assert verdicts(result) == dict.fromkeys(("slurm", "requeue", "start", *NODE_LINKS), "pass"), result
+    assert result.returncode == 0 and "vllm's log-probs are within" in result.stdout
+
+
+@pytest.mark.slurm
+@pytest.mark.slow
+def test_each_fault_of_a_broken_site_is_named(site, start_cluster, tmp_path):
+    cluster, broken = start_cluster(), tmp_path / "bin" / "scontrol"
+    broken.parent.mkdir()
+    broken.write_text("#!/bin/sh\necho 'not on compute nodes' >&2\nexit 1\n")
+    broken.chmod(0o755)
+    faults = ("slurm.partition=nograce", f"setup=PATH={broken.parent}:$PATH", "env.GLOO_SOCKET_IFNAME=lo")
+    result = cluster.runner("doctor", "--site", site, *faults)
+    sound = dict.fromkeys(("start", "versions", "storage", "devices"), "pass")
+    assert verdicts(result) == sound | dict.fromkeys(("slurm", "requeue", "collectives"), "FIX"), result
+    assert result.returncode == 1
+    for words in ("GraceTime=0", "not on compute nodes", "network.interface", "Not reached: attention"):
+        assert words in result.stdout
+
+    result = cluster.runner("doctor", "--site", site, "network.interface=ib9")
+    assert verdicts(result) == {"slurm": "pass", "requeue": "pass", "start": "FIX"} and "has no ib9" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "partition", "words"),
+    [
+        ("partition_prio", {"PreemptMode": "CANCEL", "GraceTime": "0"}, "runner resume"),
+        ("partition_prio", {"PreemptMode": "REQUEUE", "GraceTime": "5"}, "longer GraceTime"),
+        ("partition_prio", {"PreemptMode": "CANCEL", "GraceTime": "120"}, None),
+        ("partition_prio", {"PreemptMode": "GANG,SUSPEND"}, None),
+        ("none", {"PreemptMode": "OFF"}, None),
+    ],
+)
+def test_slurms_settings_are_judged_by_what_they_do_to_a_preempted_run(kind, partition, words):
+    fix = judge_partition({"PreemptType": f"preempt/{kind}", "KillWait": "10 sec"}, partition).fix
+    assert words in fix if words else fix is None
+
+
+@pytest.mark.parametrize(
+    ("found", "mask", "own_cpus", "words"),
+    [
+        (3, None, 1, "sees 3 npu devices on n1, and the job asked for 4"),
+        (8, None, 1, "can't tell which are its own"),
+        (8, None, 64, None),
+        (4, "4,5,6,7", 1, None),
+        (4, None, 1, None),
+    ],
+)
+def test_a_job_starts_only_on_npus_that_are_surely_its_own(monkeypatch, found, mask, own_cpus, words):
+    npu = PLATFORMS["npu"]
+    stub = SimpleNamespace(npu=SimpleNamespace(device_count=lambda: found), __spec__=os.__spec__)
+    monkeypatch.setitem(sys.modules, "torch_npu", stub)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(
+        os, "environ", {"SLURM_CPUS_ON_NODE": str(own_cpus)} | ({npu.visibility_variable: mask} if mask else {})
+    )
+    with pytest.raises(BadInput, match=words) if words else contextlib.nullcontext():
+        require_devices(npu, 4, "n1")
+
+
+def test_check_estimates_a_devices_memory_and_warns_where_it_is_too_small(task):
+    def check(*overrides):
+        result = run_module(
+            "runner", "check", task.job_file, "resources.accelerator=cuda", *overrides, env={"PATH": ""}
+        )
+        assert result.returncode == 0, result.stderr
+        return result
+
+    roomy, small = check(), check("resources.device_memory=3G")
+    assert re.search(r"training: about 3\.\d of 80\.0 GiB", roomy.stdout) and "may not fit" not in roomy.stderr
+    assert re.search(r"may not fit a device\. training: .* lower trainer\.max_tokens_per_device", small.stderr)
