@@ -21,8 +21,8 @@ for command in (jobs.submit, jobs.check, jobs.fetch, runs.status, runs.logs, run
 app.command("eval")(errands.evaluate)
 app.command()(errands.export)
 app.command("exec", cls=errands.WithCommand)(errands.execute)
-for command in (*REPORT_COMMANDS, doctor.doctor, init, import_verl):
-    app.command()(command)
+for other in (*REPORT_COMMANDS, doctor.doctor, init, import_verl):
+    app.command()(other)
 
 
 def main() -> None:
