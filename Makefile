@@ -4,6 +4,7 @@ LOWEST := .venv/lowest
 LOWEST_PYTHON ?= 3.10
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 PYTEST := tests/support/offline $(BIN)/python -m pytest
+IN_PARALLEL := --dist loadgroup --no-loadscope-reorder -n
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --python-platform linux
 
 # Without cached bytecode, every worker takes many times longer to start.
@@ -19,7 +20,7 @@ demo: install
 	$(BIN)/python -m runner submit jobs/quickstart.yaml --local output=runs
 
 test: .venv/dev.installed
-	$(PYTEST) $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) 3 $(ARGS)
 
 # With the Python that is there, which needs no Ray or vLLM: see docs/hardware.md.
 test-gpu:
@@ -30,10 +31,10 @@ test-lowest: $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(LOWEST_PYTHON) $(LOWEST)
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --compile-bytecode -r requirements/lowest.txt
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --no-deps --target $(LOWEST)/source vllm==0.23.0
-	BATON_VLLM_SOURCE=$(LOWEST)/source/vllm tests/support/offline $(LOWEST)/bin/python -m pytest -q -m "not slow" -n 2 $(ARGS)
+	BATON_VLLM_SOURCE=$(LOWEST)/source/vllm tests/support/offline $(LOWEST)/bin/python -m pytest -q -m "not slow" $(ARGS)
 
 check: lint
-	$(PYTEST) -q -m "not slow" -n 2
+	$(PYTEST) -q -m "not slow" $(IN_PARALLEL) 2
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

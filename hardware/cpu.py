@@ -55,6 +55,8 @@ class Cpu:
             "VLLM_TARGET_DEVICE": "cpu",
             # vLLM would pin every replica of every job to the same cores.
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            # Even in eager mode it would spend most of a minute on a C++ compiler, for a few small functions.
+            "TORCHDYNAMO_DISABLE": "1",
             # It takes an empty mask for a GPU that is yet to be assigned, and picks kernels for that.
             "CUDA_VISIBLE_DEVICES": None,
         }

@@ -8,7 +8,8 @@ from trainer.model_shape import ModelShape
 
 def device_needs(plan: Plan, files: ModelFiles) -> list[Need]:
     """None on a CPU, and for a model of an unknown layout."""
-    megabytes = plan.job.resources.device_memory or plan.platform.usual_device_megabytes
+    usual = plan.platform.usual_device_megabytes
+    megabytes = usual and (plan.job.resources.device_memory or usual)
     shape = ModelShape.read(files.config)
     return estimate_needs(plan.config, shape, plan.placement, megabytes * 2**20) if shape and megabytes else []
 

@@ -22,6 +22,18 @@ def lacking(suite):
     return None if has_kernels else "needs vLLM with CPU kernels (make test-deps)"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """The longest go first. A file's tests share engines and so a worker, but each Slurm test has its own cluster."""
+    if not config.pluginmanager.hasplugin("xdist"):
+        return
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (not item.get_closest_marker("slurm"), item.path not in slow_files))
+    for item in items:
+        if not item.get_closest_marker("slurm"):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
+
+
 def pytest_runtest_setup(item):
     for suite in ("slurm", "vllm"):
         if item.get_closest_marker(suite) and (reason := lacking(suite)):

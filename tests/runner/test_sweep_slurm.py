@@ -1,5 +1,6 @@
 """Sweeps on a real two-node Slurm cluster."""
 
+import csv
 import json
 import os
 import shutil
@@ -87,6 +88,11 @@ def test_four_points_run_two_at_a_time_through_a_preemption_and_a_failure_and_on
     assert most_at_once([runs[role] for role in "abcd"]) == 2
     row = succeeded(cluster.runner("status", "tiny")).splitlines()[1].split()
     assert row[:5] == ["tiny/role=a", "finished", "3/3", f"{metrics_of(runs['a'])[-1]['critic/score/mean']:.3f}", "1"]
+    succeeded(cluster.runner("report", "tiny", f"--csv={folder}/table.csv", f"--html={folder}/report.html"))
+    with (folder / "table.csv").open(encoding="utf-8-sig") as table:
+        rows = {row["reward.kwargs.role"]: row for row in csv.DictReader(table)}
+    assert [rows[role]["state"] for role in "abcd"] == ["finished", "finished", "failed", "finished"]
+    assert "fails by design" in (folder / "report.html").read_text()
 
     (folder / "c.fails").unlink()
     (folder / "reward.py").write_text("{ half an edit")
