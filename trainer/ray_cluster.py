@@ -88,7 +88,7 @@ def ray_variables(address: Address, token_file: Path | None) -> Variables:
     return {
         "RAY_ADDRESS": None,
         "RAY_AUTH_TOKEN": None,
-        "RAY_AUTH_MODE": "token" if token_file else None,
+        "RAY_AUTH_MODE": "token" if token_file else "disabled",
         "RAY_AUTH_TOKEN_PATH": str(token_file) if token_file else None,
         "RAY_USAGE_STATS_ENABLED": "0",
         # Even so the head posts one report. An address with no host can't be posted to.

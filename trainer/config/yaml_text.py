@@ -6,6 +6,7 @@ PyYAML's own guesses make `1e-6` a string, `no` false, `010` eight and `12:00:00
 from __future__ import annotations
 
 import codecs
+import re
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +91,8 @@ class _Reader:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line if error.problem_mark else 0
             problem = "a tab stands here; YAML needs spaces" if "'\\t'" in str(error.problem) else error.problem
+            if odd := re.search(r"(^ *|:)\xa0", text, re.MULTILINE):
+                line, problem = text.count("\n", 0, odd.start()), "a no-break space stands here; type a plain one"
             raise BadInput(f"{self._origin(line)}: not valid YAML: {problem}") from error
         except yaml.YAMLError as error:
             raise BadInput(f"{self._source}: not valid YAML: {str(error).splitlines()[0]}") from error

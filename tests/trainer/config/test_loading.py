@@ -71,6 +71,7 @@ def test_what_has_no_default_is_named(load):
     [
         ("seed: 1\nseed: 2", ":5: seed is given twice"),
         ("optim:\n\tlr: 1", ":5: not valid YAML: a tab"),
+        ("seed:\xa01\noptim: {}", ":4: not valid YAML: a no-break space"),
         ("optim.lr: 1", "dotted keys work only under `set:`"),
         ("optim: {lr: nan}", "finite"),
         ("optim: 3", "expected a mapping"),
