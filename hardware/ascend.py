@@ -97,6 +97,11 @@ class Ascend(Accelerator):
             "PYTORCH_ALLOC_CONF": None,
         }
 
+    def mend_vllm(self, model_runner: Any) -> None:
+        """vllm-ascend 0.23 builds its sampler without the engine's mode, and so reports log-probs at temperature 1."""
+        for part in (model_runner.sampler, model_runner.sampler.topk_topp_sampler):
+            part.logprobs_mode = model_runner.model_config.logprobs_mode
+
     def count_without_torch(self) -> int:
         return count_within(len(list(Path("/dev").glob("davinci[0-9]*"))), os.environ.get(MASK))
 

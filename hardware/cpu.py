@@ -61,6 +61,9 @@ class Cpu:
             "CUDA_VISIBLE_DEVICES": None,
         }
 
+    def mend_vllm(self, model_runner: Any) -> None:
+        """It needs nothing."""
+
     def count_without_torch(self) -> int:
         return len(os.sched_getaffinity(0))
 

@@ -73,6 +73,9 @@ class Cuda(Accelerator):
             "PYTORCH_ALLOC_CONF": None,
         }
 
+    def mend_vllm(self, model_runner: Any) -> None:
+        """It needs nothing."""
+
     def count_without_torch(self) -> int:
         return count_within(len(list(Path("/dev").glob("nvidia[0-9]*"))), os.environ.get(MASK))
 

@@ -74,6 +74,9 @@ class Platform(Protocol):
     def sampler_variables(self, devices: Sequence[int], environ: Mapping[str, str]) -> Variables:
         """For a vLLM replica that owns these of the job's devices on its node."""
 
+    def mend_vllm(self, model_runner: Any) -> None:
+        """Runs in each of vLLM's workers before it gets weights."""
+
     def count_without_torch(self) -> int:
         """The devices that a job started on this machine could use."""
 

@@ -65,7 +65,7 @@ async def train(
             team = await stack.enter_async_context(Hiring(config, machines, inputs.end_tokens, heartbeat, stop).team())
             await team.policy.require_shared(staging.path)
             if checkpoint and checkpoint.weights_path:
-                await stop.abandoning(team.policy.load(checkpoint.weights_path))
+                await stop.abandoning(team.load(checkpoint.weights_path))
             next_step = progress.step + progress.is_logged
             tracked = TrackedRun(run, config, progress.run_id, record.get("sweep"), next_step)
             trackers = stack.enter_context(open_trackers(tracked))
@@ -109,7 +109,7 @@ async def evaluate(config: Config, checkpoint: Checkpoint | None, machines: Mach
             config, machines, inputs.end_tokens, Heartbeat(None), stop, for_training=False
         ).team() as team:
             if checkpoint and checkpoint.weights_path:
-                await team.policy.load(checkpoint.weights_path)
+                await team.load(checkpoint.weights_path)
             await team.replicas.publish(0, team.policy.send_weights)
             validator = Validator(config, inputs, _environment(inputs, grader), team.replicas, stop)
             return validation_metrics(await validator.run(PoolState()))

@@ -11,6 +11,7 @@ CHUNK_LOGITS = 2**26
 SHARED_MEMORY_UTILIZATION = 0.6
 """vLLM's share of a device on which the learner's weights and optimizer stay."""
 OWN_MEMORY_UTILIZATION = 0.9
+"""Left alone, it would keep no room for the weights that arrive."""
 PROCESS_BYTES = 3 * 2**29
 """An allowance for what no allocator counts: a process's context, kernels and communicators."""
 
@@ -22,7 +23,7 @@ _PHASES = {
     "forward": ("computing log-probs", _PASS),
     "forward_backward": ("training", _PASS),
     "step": ("stepping the optimizer", _STATE),
-    "load": ("loading a checkpoint", _BESIDE),
+    "load": ("loading a checkpoint", _STATE),
     "begin_save": ("saving", "raise resources.memory_per_device; a save copies the learner's state to the host"),
     "VllmSampler": ("starting vLLM", f"{_BESIDE}, or raise rollout.tensor_parallel"),
     "generate": ("generating", f"lower rollout.max_concurrent_responses; with vLLM, {_BESIDE}"),

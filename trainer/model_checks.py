@@ -5,6 +5,7 @@ from typing import Any
 
 from trainer.config import Config
 from trainer.model_files import ModelFiles
+from trainer.model_shape import has_experts
 
 _RECURRENT_WORDS = ("mamba", "ssm", "rwkv", "linear_conv", "conv_kernel", "conv_l_cache", "lru_width")
 _LOGIT_SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier")
@@ -17,6 +18,9 @@ def refusal(path: str, model_type: str, reason: str) -> str:
 def model_faults(config: Config, files: ModelFiles) -> Iterator[str]:
     settings, longest = files.config, config.max_sequence_tokens
     for reason in _architecture_faults(settings, longest):
+        yield refusal(config.model.path, settings.get("model_type", "unknown"), reason)
+    if has_experts(settings) and config.rollout.engine != "torch":
+        reason = "vLLM rearranges its experts' weights, so new ones would be misread; set rollout.engine=torch"
         yield refusal(config.model.path, settings.get("model_type", "unknown"), reason)
     positions = settings.get("max_position_embeddings") or settings.get("n_positions") or longest
     if longest > positions:

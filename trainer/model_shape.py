@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 
+def has_experts(settings: Mapping[str, Any]) -> bool:
+    return any("experts" in key and value for key, value in settings.items())
+
+
 @dataclass(frozen=True)
 class ModelShape:
     layers: int
@@ -21,7 +25,7 @@ class ModelShape:
     def read(cls, settings: Mapping[str, Any]) -> ModelShape | None:
         """From a `config.json`. None unless it has Llama's keys, and no experts."""
         keys = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size", "vocab_size")
-        if not all(settings.get(key) for key in keys) or any("experts" in key and settings[key] for key in settings):
+        if not all(settings.get(key) for key in keys) or has_experts(settings):
             return None
         layers, width, heads, mlp_width, vocabulary = (settings[key] for key in keys)
         head_width = settings.get("head_dim") or width // heads

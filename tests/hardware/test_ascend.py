@@ -1,5 +1,7 @@
 """Ascend's side of the calls, without a card: its kernel is replaced by what the vendor's manual says it does."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers.integrations import npu_flash_attention
@@ -44,3 +46,9 @@ def test_the_users_options_for_the_plugin_join_ours(task):
     arguments = engine_arguments(task.config("rollout.vllm={additional_config: {refresh: true}}"), NPU)
     assert arguments["additional_config"] == {"enable_cpu_binding": False, "refresh": True}
     assert arguments["enable_sleep_mode"] and arguments["dtype"] == "bfloat16"
+
+
+def test_the_plugins_sampler_is_given_the_engines_mode_of_log_probs():
+    sampler = SimpleNamespace(logprobs_mode="raw", topk_topp_sampler=SimpleNamespace(logprobs_mode="raw"))
+    NPU.mend_vllm(SimpleNamespace(sampler=sampler, model_config=SimpleNamespace(logprobs_mode="processed")))
+    assert sampler.logprobs_mode == sampler.topk_topp_sampler.logprobs_mode == "processed"

@@ -28,6 +28,7 @@ def faults(task, folder, model_type, *overrides, **settings):
         ("jamba", {}, "recurrent"),
         ("mamba2", {}, "recurrent"),
         ("cohere", {}, "scales its logits"),
+        ("qwen3_moe", {}, "vLLM rearranges its experts' weights"),
         ("t5", {}, "no text-only causal model"),
     ],
 )

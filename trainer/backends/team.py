@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from hardware import Platform
@@ -43,6 +44,12 @@ class Team:
     policy: Ranks
     reference: Ranks | None
     replicas: Replicas
+
+    async def load(self, checkpoint: Path) -> None:
+        """What is offloaded comes to the device to be loaded, so samplers that share it sleep meanwhile."""
+        await self.replicas.make_room()
+        await self.policy.load(checkpoint)
+        await self.policy.release_memory()
 
 
 @dataclass(frozen=True)

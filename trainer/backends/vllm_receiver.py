@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from vllm.distributed.parallel_state import get_tp_group
 
+from hardware import PLATFORMS
 from trainer.weights import Assembler, Bucket, checksum
 
 
@@ -14,6 +15,7 @@ class WeightReceiver:
     device: torch.device
 
     def baton_begin_update(self) -> None:
+        PLATFORMS[self.device.type].mend_vllm(self.model_runner)
         self._baton_assembler = Assembler(self.device)
         self._baton_missing = set(self._baton_parameters())
 

@@ -15,7 +15,7 @@ from hardware import HOST, Platform
 from trainer.config import Config
 from trainer.config.layers import suggest
 from trainer.errors import BadInput, RunError
-from trainer.memory import SHARED_MEMORY_UTILIZATION
+from trainer.memory import OWN_MEMORY_UTILIZATION, SHARED_MEMORY_UTILIZATION
 from trainer.processes import block_stop_signals
 from trainer.rollout.routes import InHostMemory, shared_buffer
 from trainer.rollout.sampler import NO_VERSION, Completion, Receipt, Request
@@ -29,8 +29,8 @@ _LOGGED_ERROR = re.compile(r" ERROR .*?\] ([\w.]*(?:Error|Exception): .*)")
 def engine_arguments(config: Config, platform: Platform) -> dict[str, Any]:
     rollout, shared = config.rollout, config.rollout.devices == "shared"
     defaults: dict[str, Any] = {"enable_prefix_caching": True, "disable_log_stats": True, **platform.vllm_options}
-    if shared and platform.is_accelerator:
-        defaults["gpu_memory_utilization"] = SHARED_MEMORY_UTILIZATION
+    if platform.is_accelerator:
+        defaults["gpu_memory_utilization"] = SHARED_MEMORY_UTILIZATION if shared else OWN_MEMORY_UTILIZATION
     if rollout.max_concurrent_responses:
         defaults["max_num_seqs"] = rollout.max_concurrent_responses
     if rollout.tensor_parallel > 1:

@@ -79,3 +79,9 @@ def test_the_sampling_parameters_are_known(source):
 def test_the_engines_arguments_are_known(source, task, name):
     config = task.config("rollout={tensor_parallel: 2, max_concurrent_responses: 4}")
     assert set(engine_arguments(config, PLATFORMS[name])) <= set(members(source, "engine/arg_utils.py", "EngineArgs"))
+
+
+@pytest.mark.parametrize(("devices", "share"), [("shared", 0.6), (1, 0.9)])
+def test_vllm_leaves_room_on_a_device_for_what_else_must_fit(task, devices, share):
+    arguments = engine_arguments(task.config(f"rollout.devices={devices}"), PLATFORMS["cuda"])
+    assert (arguments["gpu_memory_utilization"], arguments["enable_sleep_mode"]) == (share, devices == "shared")

@@ -1,6 +1,8 @@
 """What the controller does about samplers that go wrong. vLLM's sleep does nothing on a CPU, so these inject it."""
 
 import asyncio
+import functools
+import inspect
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import torch
 
 from tests.support.task import metrics_of
 from trainer.backends import team
+from trainer.backends.fsdp import FsdpEngine
 from trainer.backends.torch_sampler import TorchSampler
 from trainer.errors import RunError
 from trainer.rollout.replicas import Replicas
@@ -88,3 +91,31 @@ def test_requests_go_to_the_replica_with_the_fewest():
         return [completion.token_ids[0] for completion in (*await asyncio.gather(*together), later)]
 
     assert asyncio.run(run()) == [1, 0, 1, 0, 0]
+
+
+def test_the_learner_and_a_sampler_never_both_claim_a_shared_device(task, monkeypatch):
+    """From a resume on. A sampler takes back its weights in `begin_update`, and its KV cache in `finish_update`."""
+    task.train("trainer.steps=1")
+    calls = []
+
+    def record(owner, name):
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def plain(*arguments):
+            calls.append(name)
+            return original(*arguments)
+
+        async def awaiting(*arguments):
+            return await plain(*arguments)
+
+        monkeypatch.setattr(owner, name, awaiting if inspect.iscoroutinefunction(original) else plain)
+
+    for name in ("load", "forward_backward", "release_memory", "send_weights"):
+        record(FsdpEngine, name)
+    for name in ("sleep", "begin_update", "finish_update"):
+        record(TorchSampler, name)
+    task.train("trainer.steps=3")
+    publish = ["release_memory", "begin_update", "send_weights", "finish_update"]
+    update = ["sleep", "forward_backward"]
+    assert calls == ["release_memory", "sleep", "load", *publish, *update, *publish, *update, "release_memory"]
