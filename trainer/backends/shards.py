@@ -1,5 +1,6 @@
 """Tensors on disk, through `torch.distributed.checkpoint`, so that any number of ranks can read them."""
 
+import enum
 import pickle
 import warnings
 from collections.abc import Mapping
@@ -41,9 +42,19 @@ class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "pathlib" and name == "PosixPath":
             return Path
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         if name not in _INDEX_CLASSES.get(module, ()):
             raise pickle.UnpicklingError(f"it names {module}.{name}, which no checkpoint needs")
         return super().find_class(module, name)
+
+
+def _enum_member(owner: Any, name: str) -> enum.Enum:
+    """Some releases of Python 3.11, Debian 12's among them, pickle one as a call of `getattr`."""
+    if not isinstance(owner, enum.EnumMeta) or name not in owner.__members__:
+        raise pickle.UnpicklingError(f"it names the attribute {name}, which no checkpoint needs")
+    member: enum.Enum = owner[name]
+    return member
 
 
 class _Reader(dcp.FileSystemReader):

@@ -115,6 +115,16 @@ def test_loading_runs_no_code_from_the_file(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_loading_looks_up_no_attribute_but_an_enums_member(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return getattr, (tmp_path, "mkdir")
+
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Payload()))
+    with pytest.raises(BadInput, match="attribute mkdir, which no checkpoint needs"):
+        load_shards({}, tmp_path)
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_failure_of_one_writing_thread_is_no_checkpoint(task, monkeypatch):
     save, failures = torch.save, []
