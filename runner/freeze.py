@@ -119,6 +119,11 @@ class Freezer:
 def freeze_own_code(home: Home) -> None:
     _copy(_package_files(OWN_PACKAGES), home.own_code)
     _copy(_package_files(HOST_PACKAGES), home.host_libraries)
+    # On Python 3.9 submitit fails unless it finds some plugin, so one of its own executors is named as one.
+    plugin = home.host_libraries / "baton_host-0.dist-info"
+    plugin.mkdir()
+    (plugin / "METADATA").write_text("Metadata-Version: 2.1\nName: baton-host\nVersion: 0\n")
+    (plugin / "entry_points.txt").write_text("[submitit]\nexecutor = submitit:LocalExecutor\n")
 
 
 def own_code_digest() -> str:
