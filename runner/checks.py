@@ -6,10 +6,11 @@ import functools
 import importlib.util
 import logging
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
@@ -17,10 +18,12 @@ from unittest import mock
 import psutil
 
 from runner.device_memory import device_needs, warning
+from runner.entry import SEARCH_PATHS
 from runner.executors import script_key, try_sbatch, try_step
 from runner.freeze import UserCode
 from runner.plan import Plan, has_slurm
 from runner.point_faults import PointFaults
+from runner.software import Software, check_packages, check_site, prepare_software, software_key
 from runner.succession import awaited_model, stand_in
 from trainer.config import Config
 from trainer.config.layers import suggest
@@ -52,6 +55,8 @@ class Checked:
     identity: Identity
     """Without the model, if its weights are yet to be downloaded."""
     needs: list[Need]
+    packages: Path | None = None
+    """The folder of the job's requirements, once they are installed."""
 
     @property
     def steps(self) -> int:
@@ -71,6 +76,8 @@ def check_plans(plans: Sequence[Plan], fetch_weights: bool) -> list[Checked]:
     may_download = not faults
     for plan in plans:
         with faults.gather(plan.name):
+            if may_download:
+                checker.check_software(plan, may_wait=False)
             checker.check_code(plan)
     if not may_download:
         faults.raise_any()
@@ -81,9 +88,13 @@ def check_plans(plans: Sequence[Plan], fetch_weights: bool) -> list[Checked]:
                 checked.append(checker.check_inputs(plan, fetch_weights=False))
     faults.raise_any()
     for place, plan in enumerate(plans):
-        if fetch_weights and _is_fetchable(plan.config):
-            with faults.gather(plan.name):
+        with faults.gather(plan.name):
+            if fetch_weights and (plan.image or plan.job.requirements):
+                checker.check_software(plan, may_wait=True)
+                checker.check_code(plan)
+            if fetch_weights and _is_fetchable(plan.config):
                 checked[place] = checker.check_inputs(plan, fetch_weights=True)
+            checked[place] = replace(checked[place], packages=checker.software(plan).packages)
     faults.raise_any()
     if any(plan.placement.engine == "torch" and plan.config.rollout.vllm for plan in plans):
         log.warning("rollout.vllm has no effect here: on a CPU, rollout.engine=auto is the torch sampler.")
@@ -101,6 +112,8 @@ def check_request(plan: Plan) -> None:
     with faults.gather():
         require_writable(plan.home.path, "output")
     with faults.gather():
+        check_site(plan)
+    with faults.gather():
         if plan.allocation:
             try_step(plan)
         elif plan.is_local:
@@ -115,14 +128,26 @@ class _Checker:
 
     def __init__(self) -> None:
         self._results: dict[Hashable, Any] = {}
+        self._software: dict[str, Software] = {}
         self._contents = Contents()
         self._model_files = functools.cache(ModelFiles)
 
     def check_machines(self, plan: Plan) -> None:
-        self._once(("request", script_key(plan)), lambda: check_request(plan))
-        if (plan.is_local or has_slurm()) and _is_same_python(plan):
+        request = (script_key(plan), software_key(plan), plan.config.model.path if plan.image else None)
+        self._once(("request", *request), lambda: check_request(plan))
+        if (plan.is_local or has_slurm()) and _is_same_python(plan) and not plan.job.requirements:
             needs = (plan.placement.needs_ray, plan.placement.engine, plan.job.network.ray_token)
             self._once(("packages", *needs, *plan.config.rollout.vllm), lambda: _check_packages(plan))
+
+    def software(self, plan: Plan) -> Software:
+        """As far as it is known by now."""
+        return self._software.get(software_key(plan), Software())
+
+    def check_software(self, plan: Plan, may_wait: bool) -> None:
+        key = software_key(plan)
+        if self.software(plan).inventory is None:
+            self._software[key] = self._once(("software", key, may_wait), lambda: prepare_software(plan, may_wait))
+        check_packages(plan, self.software(plan))
 
     def check_code(self, plan: Plan) -> None:
         code, reward, algorithm = self._code(plan), plan.config.reward, plan.config.algorithm
@@ -132,7 +157,9 @@ class _Checker:
             for source, own in (("", reward), *reward.by_source.items())
         ]
         reads = (calls, reward.memory_gb, algorithm.advantage, algorithm.loss, plan.job.env, _is_same_python(plan))
-        self._once(("import", id(code), repr(reads)), lambda: _check_code(plan, code))
+        software = self.software(plan)
+        known = software_key(plan) if software.inventory else None
+        self._once(("import", id(code), repr(reads), known), lambda: _check_code(plan, code, software))
 
     def check_inputs(self, plan: Plan, fetch_weights: bool) -> Checked:
         config, faults = self._localize(plan, fetch_weights), Faults()
@@ -263,10 +290,10 @@ def _vllm_options() -> Iterator[str]:
 
 
 def _is_same_python(plan: Plan) -> bool:
-    return plan.python == sys.executable and not plan.job.setup and "PYTHONPATH" not in plan.job.env
+    return plan.node_python == sys.executable and not plan.job.setup and "PYTHONPATH" not in plan.job.env
 
 
-def _check_code(plan: Plan, code: UserCode) -> None:
+def _check_code(plan: Plan, code: UserCode, software: Software) -> None:
     """Imports a frozen copy, so that a module that freezing leaves behind is missed here and not on the node."""
     with tempfile.TemporaryDirectory() as folder:
         frozen = Path(folder)
@@ -274,7 +301,11 @@ def _check_code(plan: Plan, code: UserCode) -> None:
         config = replace_sources(
             plan.config, lambda kind, key, own: code.moved_reference(own, frozen) if kind == "code" else own
         )
-        variables = {**plan.job.env, CODE_PATH_VARIABLE: os.pathsep.join(map(str, code.import_path(frozen)))}
+        is_same = _is_same_python(plan)
+        search = [*code.import_path(frozen), *([software.packages] if software.packages and is_same else [])]
+        # A container's variables are not meant for this machine's Python.
+        env = {name: value for name, value in plan.job.env.items() if not (plan.image and name in SEARCH_PATHS)}
+        variables = {**env, CODE_PATH_VARIABLE: os.pathsep.join(map(str, search))}
         try:
             with mock.patch.dict(os.environ, variables):
                 check_rewards(config.reward)
@@ -286,8 +317,13 @@ def _check_code(plan: Plan, code: UserCode) -> None:
                 faults = [fault.replace(str(root.copy_in(frozen)), str(root.folder)) for fault in faults]
             if not isinstance(error, MissingPackage):
                 raise BadInput(*faults) from None
-            if _is_same_python(plan):
-                raise BadInput(
-                    *(f"{fault}; install it, or add its folder to the job's `code`" for fault in faults)
-                ) from None
-            log.warning("%s. The nodes' Python must have it.", "; ".join(faults))
+            missing = re.findall(r"No module named '(\w+)", " ".join(faults))
+            if software.inventory is None:
+                is_lacking = is_same and not plan.job.requirements
+            else:
+                is_lacking = is_same or not all(map(software.has_module, missing))
+            if is_lacking:
+                fix = "add its package to the job's `requirements`, or add its folder to the job's `code`"
+                raise BadInput(*(f"{fault}; {fix}" for fault in faults)) from None
+            if software.inventory is None:
+                log.warning("%s. The nodes' Python must have it.", "; ".join(faults))

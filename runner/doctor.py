@@ -15,6 +15,7 @@ from runner.launch import Command
 from runner.plan import Plan, make_plan
 from runner.registry import ERRANDS
 from runner.scheduler import DEFAULT_KILL_WAIT_SECONDS, scontrol
+from runner.software import prepare_software
 from runner.status import Status, read_statuses
 from trainer.config.yaml_text import dump_yaml
 from trainer.findings import NODE_LINKS, Finding, read_findings
@@ -45,6 +46,7 @@ def live_examination(plan: Plan) -> RunFolder | None:
 
 def start_examination(plan: Plan) -> Plan:
     check_request(plan)
+    packages = prepare_software(plan, may_wait=True).packages
     errand = open_errand(plan, "doctor")
     run = errand.run
     config = replace_sources(
@@ -55,7 +57,9 @@ def start_examination(plan: Plan) -> Plan:
         # After the site's own commands, which may be what puts scontrol on the path.
         trial = f'scontrol show job "$SLURM_JOB_ID" > {shlex.quote(str(_scontrol_file(run)))} 2>&1 || true'
         errand = replace(errand, job=plan.job.model_copy(update={"setup": [*plan.job.setup, trial]}))
-    errand = write_errand(errand, UserCode([]), Command(["doctor"], str(run.path), is_trainers=True), None, None)
+    errand = write_errand(
+        errand, UserCode([]), packages, Command(["doctor"], str(run.path), is_trainers=True), None, None
+    )
     hand_over([errand])
     return errand
 

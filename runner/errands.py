@@ -20,6 +20,7 @@ from runner.launch import Command, Home, home_folder
 from runner.plan import Plan
 from runner.registry import ERRANDS, run_name
 from runner.resume import recorded_plan
+from runner.software import prepare_software
 from runner.sweep_folder import SweepFolder
 from trainer.checkpoint.manifest import WEIGHTS
 from trainer.checkpoint.shelf import Checkpoint, checkpoint_at
@@ -50,17 +51,18 @@ def evaluate(runs: Sequence[RunFolder], step: int | None, arguments: Sequence[st
         raise BadInput("validation.sets: there is nothing to evaluate on; try validation.sets.test.data=FILE")
     errands, freezer = [], Freezer()
     for target, plan, checked in zip(targets, plans, check_plans(plans, fetch_weights=True), strict=True):
-        errand = open_errand(plan, "eval")
+        errand = open_errand(replace(plan, config=checked.config), "eval")
         config, _ = freezer.freeze(checked.config, checked.code, errand.home.frozen)
         write_file(errand.run.config_file, dump_yaml(config))
         words = [
-            *(plan.python, "-m", "trainer", "eval", str(errand.run.config_file)),
+            *(plan.node_python, "-m", "trainer", "eval", str(errand.run.config_file)),
             f"--checkpoint={_hold(target, errand)}",
             f"--accelerator={plan.platform.name}",
             f"--devices={plan.job.resources.devices_per_node}",
         ]
         scores = str(errand.run.path / "scores.json")
-        errands.append(write_errand(errand, checked.code, Command(words, str(errand.run.path), scores), scores, target))
+        command = Command(words, str(errand.run.path), scores)
+        errands.append(write_errand(errand, checked.code, checked.packages, command, scores, target))
     return _hand_over(errands, targets)
 
 
@@ -78,31 +80,35 @@ def export(
         with faults.gather():
             place = folder or target.run.path / "exports" / target.checkpoint.path.name
             place = place / target.run.path.name if folder and len(runs) > 1 else place
-            jobs.append((target, place, _plan_export(target, place, arguments, is_local)))
+            plan = _plan_export(target, place, arguments, is_local)
+            jobs.append((target, place, plan, prepare_software(plan, may_wait=True).packages))
     faults.raise_any()
     errands = []
-    for target, place, plan in jobs:
+    for target, place, plan, packages in jobs:
+        place.parent.mkdir(parents=True, exist_ok=True)
         errand = open_errand(plan, "export")
         words = [
-            *(plan.python, "-m", "trainer", "export", str(_hold(target, errand)), str(place)),
+            *(plan.node_python, "-m", "trainer", "export", str(_hold(target, errand)), str(place)),
             *([f"--dtype={dtype}"] if dtype else []),
             *(["--trust-remote-code"] if plan.config.model.trust_remote_code else []),
         ]
-        errands.append(write_errand(errand, UserCode([]), Command(words, str(errand.run.path)), str(place), target))
+        command = Command(words, str(errand.run.path))
+        errands.append(write_errand(errand, UserCode([]), packages, command, str(place), target))
     return _hand_over(errands, targets)
 
 
 def execute(plan: Plan, words: Sequence[str]) -> Plan:
     """The command starts in the current folder. Model and data are not looked at: it may be there to make them."""
-    faults = Faults()
+    plan, faults = replace(plan, folders=(Path.cwd(),)), Faults()
     with faults.gather():
         check_request(_on_one_node(plan))
     with faults.gather():
         code = UserCode.find(plan.job.code, plan.config)
     faults.raise_any()
+    packages = prepare_software(plan, may_wait=True).packages
     errand = open_errand(plan, "exec")
     code.freeze(errand.home.frozen)
-    errand = write_errand(errand, code, Command(list(words), str(Path.cwd())), None, None)
+    errand = write_errand(errand, code, packages, Command(list(words), str(Path.cwd())), None, None)
     hand_over([errand])
     return errand
 
@@ -136,6 +142,7 @@ def _plan_export(target: Target, place: Path, arguments: Sequence[str], is_local
     size = sum(file.stat().st_size for file in (weights / WEIGHTS).rglob("*")) // 2**20
     memory = f"resources.memory_per_device={EXPORT_BASE_MEGABYTES + 2 * size}M"
     plan = _on_one_node(recorded_plan(target.run, [*NO_SAMPLING, *ONE_PROCESS, memory, *arguments], is_local))
+    plan = replace(plan, folders=(place.parent,))
     check_request(plan)
     require_writable(place, "FOLDER")
     return plan
@@ -166,10 +173,12 @@ def _hold(target: Target, errand: Plan) -> Path:
     return held_checkpoints(errand.run) / target.checkpoint.path.name
 
 
-def write_errand(errand: Plan, code: UserCode, command: Command, result: str | None, target: Target | None) -> Plan:
+def write_errand(
+    errand: Plan, code: UserCode, packages: Path | None, command: Command, result: str | None, target: Target | None
+) -> Plan:
     errand = replace(errand, command=command)
     freeze_own_code(errand.home)
-    make_launch(errand, code.import_path(errand.home.frozen)).write(errand.run)
+    make_launch(errand, code.import_path(errand.home.frozen), packages).write(errand.run)
     own = {"command": command.words, "result": result, "checkpoint": str(target.checkpoint.path) if target else None}
     write_json(errand.run.record_file, new_record(errand.run, {}) | own)
     return errand

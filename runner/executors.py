@@ -12,10 +12,13 @@ from typing import Any
 
 import submitit
 
-from runner.launch import Launch, Submission, batch_logs
-from runner.plan import Plan
+from runner.container import PYXIS, Container
+from runner.entry import setup_lines
+from runner.launch import Launch, Submission, batch_logs, home_folder
+from runner.plan import Plan, output_folder
 from runner.supervisor import supervise
 from trainer.errors import EXIT_BAD_INPUT, BadInput
+from trainer.run_folder import RunFolder
 from trainer.user_code import CODE_PATH_VARIABLE
 
 CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
@@ -27,13 +30,15 @@ SRUN_ARGUMENTS = ("--export=ALL", "--kill-on-bad-exit=0", "--wait=0")
 TRIAL_STEP_SECONDS = 60
 
 
-def make_launch(plan: Plan, code_path: Sequence[Path]) -> Launch:
+def make_launch(plan: Plan, code_path: Sequence[Path], packages: Path | None = None) -> Launch:
+    """`packages` is the folder of the job's requirements."""
     job, platform, resources = plan.job, plan.platform, plan.job.resources
     mask = platform.visibility_variable
     variables: dict[str, str | None] = {
         "HF_HUB_OFFLINE": "1",
         "DO_NOT_TRACK": "1",
         "TOKENIZERS_PARALLELISM": "false",
+        **({"PYTHONNOUSERSITE": "1"} if plan.image else {}),
         CODE_PATH_VARIABLE: os.pathsep.join(map(str, code_path)) or None,
         # submitit's local executor overwrites the mask.
         **({mask: os.environ.get(mask)} if plan.is_on_this_machine and mask else {}),
@@ -42,7 +47,7 @@ def make_launch(plan: Plan, code_path: Sequence[Path]) -> Launch:
     }
     return Launch(
         is_local=plan.is_local,
-        python=plan.python,
+        python=plan.node_python,
         accelerator=platform.name,
         nodes=resources.nodes,
         devices_per_node=resources.devices_per_node,
@@ -64,7 +69,40 @@ def make_launch(plan: Plan, code_path: Sequence[Path]) -> Launch:
         step_nodes=plan.allocation.nodes[: resources.nodes] if plan.allocation else None,
         after=str(plan.after.path) if plan.after else None,
         command=plan.command,
+        container=_container(plan, packages) if plan.image else None,
+        setup_scripts=list(platform.setup_scripts),
+        python_path=[str(path) for path in (plan.home.own_code, packages) if path],
+        mask_variable=mask,
     )
+
+
+def _container(plan: Plan, packages: Path | None) -> Container:
+    """Code and data are frozen in the run's folder. The folder above it is mounted, since a name may hold commas."""
+    job, platform = plan.job, plan.platform
+    output = home_folder(RunFolder(output_folder(job) / job.name)).parent
+    model = Path(plan.config.model.path)
+    paths = [
+        *(output, job.cache, packages, *plan.folders),
+        plan.after.path.parent if plan.after else None,
+        model if model.is_absolute() else _hub_folder(job.cache),
+    ]
+    return Container(
+        runtime=job.container.runtime,
+        image=str(plan.image),
+        site_mounts=job.container.mounts,
+        paths=[str(path) for path in paths if path],
+        driver_paths=list(platform.driver_paths),
+        device_flags=list(platform.apptainer_flags),
+        device_variables=dict(platform.enroot_variables) if job.container.runtime == PYXIS else {},
+        setup=job.container.setup,
+    )
+
+
+def _hub_folder(cache: Path | None) -> Path:
+    """For a model whose folder is not known yet."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return cache or Path(HF_HUB_CACHE)
 
 
 def script_key(plan: Plan) -> str:
@@ -76,7 +114,7 @@ def queue(plans: Sequence[Plan], max_parallel: int | None, dependencies: Sequenc
     """One job, or one array, of plans that share a script. Returns each one's id."""
     executor = _SlurmExecutor(plans[0], max_parallel or len(plans), dependencies)
     try:
-        with _clean_environment(plans[0]):
+        with clean_environment(plans[0]):
             return [str(job.job_id) for job in executor.map_array(supervise, [str(plan.run.path) for plan in plans])]
     except submitit.core.utils.FailedJobError as error:
         said = [line for line in str(error).splitlines() if line.startswith("sbatch:")]
@@ -95,7 +133,7 @@ def parent_dependency(plan: Plan) -> list[str]:
 
 def try_sbatch(plan: Plan) -> None:
     """Lets Slurm judge the partition, the account and the resources, without queueing anything."""
-    with _clean_environment(plan):
+    with clean_environment(plan):
         trial = subprocess.run(["sbatch", "--test-only"], input=batch_script([plan]), capture_output=True, text=True)
     if trial.returncode and not any(phrase in trial.stderr for phrase in PASSING_REFUSALS):
         raise BadInput(
@@ -109,7 +147,7 @@ def try_step(plan: Plan) -> None:
     assert plan.allocation is not None
     said = f"the allocation has only {', '.join(plan.allocation.nodes)}"
     if plan.job.resources.nodes <= len(plan.allocation.nodes):
-        with _clean_environment(plan):
+        with clean_environment(plan):
             command = [*step_command(plan), f"--immediate={TRIAL_STEP_SECONDS}", "true"]
             trial = subprocess.run(command, capture_output=True, text=True)
         if not trial.returncode:
@@ -154,7 +192,7 @@ def start_now(plan: Plan) -> str:
     # On Ctrl-C, submitit's controller would kill the job within a second, in the middle of its save.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGHUP})
     try:
-        with _clean_environment(plan) if plan.allocation else contextlib.nullcontext():
+        with clean_environment(plan) if plan.allocation else contextlib.nullcontext():
             return str(executor.submit(supervise, str(plan.run.path)).job_id)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -212,13 +250,9 @@ def _request(plan: Plan) -> str:
 
 
 def _shell_preamble(plan: Plan) -> list[str]:
-    lines = [
-        f"{{ {command.strip()}\n}} || {{ echo 'error: setup command {number} failed' >&2; exit {EXIT_BAD_INPUT}; }}"
-        for number, command in enumerate(plan.job.setup, 1)
-    ]
     frozen = shlex.quote(f"{plan.home.own_code}:{plan.home.host_libraries}")
     return [
-        *lines,
+        *setup_lines("setup", plan.job.setup),
         # Python searches the current folder first, and that may be a checkout with edits.
         f"cd {shlex.quote(str(plan.home.path))} || exit {EXIT_BAD_INPUT}",
         f'export PYTHONPATH={frozen}"${{PYTHONPATH:+:$PYTHONPATH}}"',
@@ -226,7 +260,7 @@ def _shell_preamble(plan: Plan) -> list[str]:
 
 
 @contextlib.contextmanager
-def _clean_environment(plan: Plan) -> Iterator[None]:
+def clean_environment(plan: Plan) -> Iterator[None]:
     slurm = plan.job.slurm
     # A default from the user's shell stands only where the job is silent: a variable would beat the script.
     chosen = {"account": slurm.account, "partition": slurm.partition, "qos": slurm.qos}

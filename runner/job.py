@@ -1,11 +1,12 @@
 """Every key of a job file and a site file, each with the sentence that the reference shows."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from hardware import DEFAULT_ACCELERATOR, PLATFORMS
+from runner.container_keys import ContainerOptions, Requirement
 from runner.units import Megabytes, Minutes
 from trainer.config.fields import LocalPath, Many, Named, Options, Section
 from trainer.config.layers import suggest
@@ -80,7 +81,9 @@ class Slurm(Section):
     warning_seconds: Annotated[int, Field(gt=0, le=65535)] | None = None
     """How long before its time limit an attempt saves; by default 300, and at most a quarter of the limit."""
     python: Line | None = None
-    """The Python on compute nodes; by default the one that submits."""
+    """The Python on compute nodes; by default the one that submits. With a container, any from 3.9 on."""
+    architecture: Literal["x86_64", "aarch64"] | None = None
+    """The compute nodes' processor; by default that of the machine that submits."""
     extra: Options = Field(default_factory=dict)
     """Other `sbatch` options. `true` gives a bare flag; `false` leaves out `mem`, `gres` or `requeue`."""
 
@@ -117,17 +120,18 @@ class Network(Section):
 class Site(Section):
     resources: Resources = Resources()
     slurm: Slurm = Slurm()
+    container: ContainerOptions = ContainerOptions()
     network: Network = Network()
     output: LocalPath | None = None
     """Where run folders go, on storage that all nodes share; by default `./runs`."""
     cache: LocalPath | None = None
-    """Where models and data are downloaded to; by default Hugging Face's own cache."""
+    """For models, data, images and requirements; by default Hugging Face's own cache and `~/.cache/baton`."""
     env: Named[str] = Field(default_factory=dict)
-    """Environment variables for the job, as written. Secrets are refused: export those before submitting."""
+    """Variables for the job, as written; search paths go in front. Secrets are refused: export those instead."""
     set: dict[str, Any] = Field(default_factory=dict)
     """Overrides of the config, by dotted key."""
     setup: Many[str] = Field(default_factory=list)
-    """Shell commands that run before the job, such as `module load`. One that fails ends it."""
+    """Shell commands that run on the host before the job, such as `module load`. One that fails ends it."""
     max_device_hours: PositiveFloat | None = None
     """Over all attempts of a run, or of each point of a sweep. It saves and stops when they are spent."""
     stall_minutes: PositiveFloat = 30.0
@@ -168,6 +172,8 @@ class Job(Site):
     """The config file."""
     code: Many[LocalPath] = Field(default_factory=list)
     """Folders or files to freeze and make importable; by default the Python files beside those named."""
+    requirements: Many[Requirement] = Field(default_factory=list)
+    """Packages to install beside those of the image or the nodes' Python, replacing none."""
 
     sweep: SweepOptions = SweepOptions()
 

@@ -5,9 +5,10 @@ The supervisor imports this on the host, so it needs only the standard library o
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from runner.container import PYXIS, Container
 from trainer.run_folder import RunFolder, read_json, write_json
 
 SWEEP_RECORD = "sweep.json"
@@ -74,6 +75,7 @@ class Launch:
 
     is_local: bool
     python: str
+    """The one that trains: the image's, if there is one."""
     accelerator: str
     nodes: int
     devices_per_node: int
@@ -97,11 +99,22 @@ class Launch:
     after: str | None = None
     """The folder of the run that must have finished."""
     command: Command | None = None
+    container: Container | None = None
+    setup_scripts: list[str] = field(default_factory=list)
+    python_path: list[str] = field(default_factory=list)
+    """The copy of Baton, and the job's requirements."""
+    mask_variable: str | None = None
+
+    @property
+    def is_step(self) -> bool:
+        """Whether the supervisor's child is a nested step of the job."""
+        return self.container is not None and self.container.runtime == PYXIS
 
     @classmethod
     def read(cls, run: RunFolder) -> Launch:
         fields = read_json(frozen_folder(run) / "launch.json")
-        return cls(**fields | {"command": fields.get("command") and Command(**fields["command"])})
+        parts = {"command": Command, "container": Container}
+        return cls(**fields | {key: kind(**fields[key]) for key, kind in parts.items() if fields.get(key)})
 
     def write(self, run: RunFolder) -> None:
         frozen_folder(run).mkdir(exist_ok=True)

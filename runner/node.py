@@ -24,7 +24,7 @@ from trainer.errors import (
     Stopped,
     kind_of,
 )
-from trainer.processes import die_with_parent, offer_stacks
+from trainer.processes import block_stop_signals, die_with_parent, offer_stacks
 from trainer.ray_cluster import LOOPBACK, RayNode, find_address, ray_variables, require_tokens, write_token
 from trainer.run_folder import RunFolder, is_present, write_file
 from trainer.variables import set_variables
@@ -127,6 +127,8 @@ def require_devices(platform: Platform, wanted: int, node: str) -> None:
 
 
 def main(run_path: str, attempt_number: str, rank: str, names: str) -> int:
+    # A container's runtime drops the supervisor's block.
+    block_stop_signals()
     run = RunFolder(Path(run_path))
     launch, attempt = Launch.read(run), AttemptFiles(run.attempt(int(attempt_number)).path)
     offer_stacks("node")

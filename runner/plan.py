@@ -12,6 +12,8 @@ from typing import Any
 
 from hardware import PLATFORMS, Platform
 from runner.allocation import Allocation, current_allocation
+from runner.container import IMAGE_PYTHON
+from runner.images import image_file
 from runner.job import Job, Site
 from runner.launch import Command, Home
 from trainer.config import Config
@@ -39,6 +41,8 @@ class Plan:
     after: RunFolder | None = None
     """A run that has yet to finish, and that this one waits for."""
     command: Command | None = None
+    folders: tuple[Path, ...] = ()
+    """What an errand works in, besides the job's own."""
 
     @property
     def name(self) -> str:
@@ -56,6 +60,19 @@ class Plan:
     @property
     def python(self) -> str:
         return sys.executable if self.is_on_this_machine else self.job.slurm.python or sys.executable
+
+    @property
+    def image(self) -> Path | None:
+        return None if self.job.container.runtime == "none" else image_file(self.job)
+
+    @property
+    def node_python(self) -> str:
+        """The one that trains. `python` runs the supervisor."""
+        return IMAGE_PYTHON if self.image else self.python
+
+    @property
+    def environment_name(self) -> str:
+        return str(self.image or self.python)
 
     @property
     def cpus_per_node(self) -> int:

@@ -1,12 +1,17 @@
 """What `submit --dry-run` prints. All but the scripts is a comment, so for one run the whole is a batch script too."""
 
 import shlex
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from runner.arrays import split_into_arrays
 from runner.attempts import FINISHED
+from runner.child import Start
 from runner.executors import batch_script, make_launch, parent_dependency, step_command
 from runner.freeze import UserCode
+from runner.images import cache_folder, pull_command
+from runner.launch import Launch
 from runner.plan import Plan
 from runner.status import Status, read_statuses
 from runner.sweep import Sweep
@@ -43,7 +48,8 @@ def _seems_due(plan: Plan, status: Status | None) -> bool:
 def _preview_array(plans: Sequence[Plan], max_parallel: int | None) -> Iterator[str]:
     plan = plans[0]
     code = UserCode.find(plan.job.code, plan.config)
-    launch, placement = make_launch(plan, code.import_path(plan.home.frozen)), plan.placement
+    packages = cache_folder(plan.job) / "requirements" / "KEY" if plan.job.requirements else None
+    launch, placement = make_launch(plan, code.import_path(plan.home.frozen), packages), plan.placement
     if plan.allocation:
         yield from _comments(["The job runs in your allocation, as the step", f"  {shlex.join(step_command(plan))}"])
     elif plan.is_local:
@@ -55,17 +61,27 @@ def _preview_array(plans: Sequence[Plan], max_parallel: int | None) -> Iterator[
         f"Learner ranks: {len(placement.learner)}. {placement.engine} samplers: {len(placement.replicas)}, "
         f"{'on the same devices' if placement.is_shared else 'on devices of their own'}.",
         "",
-        "On each node, a supervisor runs:",
-        f"  {shlex.join(launch.node_command(plan.run, 'ATTEMPT', 'RANK', 'NODES'))}",
+        *_node_notes(plan, launch),
         f"which {'starts Ray, and ' if launch.needs_ray else ''}on the first node runs:",
         f"  {shlex.join(launch.trainer_command(plan.run, 'ATTEMPT_DIR', 'ADDRESS' if launch.needs_ray else None))}",
-        "",
-        "Environment, where NODE_SCRATCH is a private folder on the node:",
     ]
-    variables = {**launch.scratch_variables("NODE_SCRATCH"), "TMPDIR": "NODE_SCRATCH", **launch.variables}
-    for name, value in variables.items():
-        notes.append(f"  unset {name}" if value is None else f"  {name}={shlex.quote(value)}")
     yield from _comments(notes)
+
+
+def _node_notes(plan: Plan, launch: Launch) -> Iterator[str]:
+    start, container = Start(plan.run, launch, "ATTEMPT", "RANK", "NODE", "NODES", "NODE_SCRATCH"), launch.container
+    words = start.command(container.mounts(start.scratch) if container else [], "SCRIPT")
+    if container and container.device_variables:
+        words = ["env", *(f"{name}={value}" for name, value in container.device_variables.items()), *words]
+    if container and container.image != plan.job.container.image:
+        yield f"The image is pulled once: {shlex.join(pull_command(plan.job, Path(container.image)))}"
+    if plan.job.requirements:
+        yield f"The requirements are installed once, in {launch.python_path[-1]}: {shlex.join(plan.job.requirements)}"
+    yield f"On each node, a supervisor runs{', without the mounts that the node lacks' if container else ''}:"
+    yield f"  {shlex.join(words)}"
+    yield "where NODE_SCRATCH is a private folder on the node, and SCRIPT is:"
+    mask = {launch.mask_variable: "AS_ON_THE_NODE"} if launch.mask_variable else {}
+    yield textwrap.indent("\n".join(start.script(mask)), "  ")
 
 
 def _comments(notes: Iterable[str]) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.checks import Checked
@@ -41,7 +41,8 @@ class RunFiles:
         origins = {str(copy): earlier.get(str(origin), str(origin)) for copy, origin in pairs}
         own = {"name": run.path.name, "output": run.path.parent, "config": run.config_file, "code": code}
         job = plan.job.model_copy(update=own).model_dump(mode="json", exclude={"set", "sweep"})
-        return cls(run, record | {"origins": origins}, make_launch(plan, checked.code.import_path(frozen)), job, config)
+        launch = make_launch(replace(plan, config=checked.config), checked.code.import_path(frozen), checked.packages)
+        return cls(run, record | {"origins": origins}, launch, job, config)
 
     def write(self) -> None:
         """The record comes first: it makes the folder a run's, which a later submission may write to."""

@@ -8,9 +8,9 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,21 +28,18 @@ from runner.attempts import (
     read_attempts,
     record_attempt,
 )
+from runner.child import Child, Start
 from runner.launch import Launch, Submission
 from runner.outcome import Evidence, close_attempt, decide, find_cause
 from runner.scheduler import NODE_FAILURE, SlurmJob, Verdict
 from runner.watch import Lookout, Watch
 from trainer.errors import EXIT_FAILED
 from trainer.processes import (
-    STACKS_VARIABLE,
     adopt_orphans,
     block_stop_signals,
-    die_with_parent,
-    kill_descendants,
 )
 from trainer.run_folder import RunFolder
 from trainer.scratch import scratch_folder
-from trainer.variables import set_variables
 
 MAX_RAY_LOG_BYTES = 2**20
 
@@ -51,10 +48,12 @@ def supervise(run_path: str) -> None:
     """submitit's entry. Its pickle holds only this function's name and the path."""
     # Taken by `Watch`. The block also disarms submitit's handlers, and every descendant inherits it.
     block_stop_signals()
-    adopt_orphans()
     run, environment = RunFolder(Path(run_path)), submitit.JobEnvironment()
     launch, submission = Launch.read(run), Submission.read(run)
     assert submission is not None
+    # A nested step's `srun` must stay an orphan, and its keeper adopts the others.
+    if not launch.is_step:
+        adopt_orphans()
     own = [attempt for attempt in read_attempts(run) if attempt.number >= submission.first_attempt]
     is_over = any(attempt.outcome in (FINISHED, FAILED, CANCELLED) for attempt in own)
     if is_over or submission.is_cancelled or submission.job_id not in (None, environment.job_id):
@@ -79,12 +78,8 @@ class Supervisor:
         self._rank, self._names = rank, names
 
     def follow(self) -> None:
-        with scratch_folder() as scratch:
-            try:
-                Watch(self._files, self._rank, scratch).until_done(self._start_child(scratch))
-            finally:
-                kill_descendants()
-                self._keep_ray_logs(scratch)
+        with scratch_folder() as scratch, self._child(scratch) as child:
+            Watch(self._files, self._rank, scratch).until_done(child)
 
     def lead(self, job_id: str, job: SlurmJob | None, first_attempt: int) -> str | None:
         """Returns the outcome."""
@@ -101,15 +96,12 @@ class Supervisor:
         hours = launch.max_device_hours
         budget_seconds = None if hours is None else (hours - device_hours(earlier)) * 3600 / devices
         with scratch_folder() as scratch:
+            lookout = Lookout(Watch(files, 0, scratch), run, launch, self._names, job, budget_seconds)
             try:
-                lookout = Lookout(Watch(files, 0, scratch), run, launch, self._names, job, budget_seconds)
-                evidence = lookout.until_exit(self._start_child(scratch))
+                with self._child(scratch) as child:
+                    evidence = lookout.until_exit(child)
             finally:
-                with contextlib.suppress(OSError):
-                    files.done_file.touch()
-                kill_descendants()
                 files.token_file.unlink(missing_ok=True)
-                self._keep_ray_logs(scratch)
         # Asked at the last moment, since a requeue would bring a cancelled job back.
         if job and not evidence.verdict.is_killing:
             evidence = replace(evidence, verdict=job.verdict())
@@ -146,26 +138,19 @@ class Supervisor:
             record_attempt(self._run, attempts[-1])
         return attempts
 
-    def _start_child(self, scratch: Path) -> subprocess.Popen[bytes]:
-        launch = self._launch
-        (scratch / "stacks").mkdir()
-        environment = {**launch.scratch_variables(str(scratch)), **os.environ}
-        set_variables(environment, launch.variables)
-        search = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        search = [entry for entry in search if entry != launch.host_libraries]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*search, launch.variables.get("PYTHONPATH")]))
-        environment |= {"TMPDIR": str(scratch), STACKS_VARIABLE: str(scratch / "stacks")}
-        command = launch.node_command(self._run, str(self._number), str(self._rank), ",".join(self._names))
-        with self._files.log_file(self._rank).open("ab") as log:
-            return subprocess.Popen(
-                command,
-                cwd=self._run.path,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                preexec_fn=die_with_parent,
-            )
+    @contextlib.contextmanager
+    def _child(self, scratch: Path) -> Iterator[Child]:
+        names, rank = self._names, self._rank
+        start = Start(self._run, self._launch, str(self._number), str(rank), names[rank], ",".join(names), str(scratch))
+        child = Child(start, self._files)
+        try:
+            yield child
+        finally:
+            if rank == 0:
+                with contextlib.suppress(OSError):
+                    self._files.done_file.touch()
+            child.end()
+            self._keep_ray_logs(scratch)
 
     def _keep_ray_logs(self, scratch: Path) -> None:
         if not self._files.first_error() and not self._files.stall_file.exists():

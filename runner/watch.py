@@ -9,12 +9,12 @@ import contextlib
 import math
 import re
 import signal
-import subprocess
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from runner.attempts import AttemptFiles, Pulse
+from runner.child import Child
 from runner.launch import Launch, Submission
 from runner.outcome import BUDGET, SIGNAL, Evidence
 from runner.scheduler import CANCEL, TIME_LIMIT, SlurmJob, Verdict
@@ -45,7 +45,7 @@ class Watch:
         self._pulses = 0
         self._has_dumped = False
 
-    def tick(self, child: subprocess.Popen[bytes]) -> signal.Signals | None:
+    def tick(self, child: Child) -> signal.Signals | None:
         """Waits a moment. A signal on any node becomes the one stop request, and is returned."""
         received = take_stop_signal(POLL_SECONDS)
         if received:
@@ -63,7 +63,7 @@ class Watch:
         with contextlib.suppress(OSError):
             self.files.stop_file.touch()
 
-    def until_done(self, child: subprocess.Popen[bytes]) -> None:
+    def until_done(self, child: Child) -> None:
         """For the nodes after the first. They outlive any signal, since their ranks hold shards to save."""
         ended = math.inf
         while not is_present(self.files.done_file) and time.monotonic() < ended + PEER_SECONDS * 2:
@@ -99,7 +99,7 @@ class Lookout:
         """Each node's newest, and when it was first seen: the nodes' clocks may differ."""
         self._heartbeat = (0, now + launch.join_seconds * (launch.nodes > 1))
 
-    def until_exit(self, child: subprocess.Popen[bytes]) -> Evidence:
+    def until_exit(self, child: Child) -> Evidence:
         checked = -math.inf
         while child.poll() is None and time.monotonic() < self._kill_at:
             if received := self._watch.tick(child):

@@ -87,9 +87,21 @@ def offer_stacks(label: str) -> None:
 
 def collect_stacks(folder: Path) -> str:
     """Only processes that offered are asked: the signal would kill any other."""
-    offers = [folder / str(pid) for pid in descendants() if (folder / str(pid)).exists()]
+    offers = list(filter(_is_held, sorted(folder.glob("[0-9]*"))))
     for offer in offers:
         with contextlib.suppress(ProcessLookupError):
             os.kill(int(offer.name), signal.SIGUSR1)
     time.sleep(1)
     return "\n".join(offer.read_text(errors="replace") for offer in offers)
+
+
+def _is_held(offer: Path) -> bool:
+    """By the process that it is named for, whose id may have passed to another. It need be no descendant."""
+    descriptors = []
+    with contextlib.suppress(OSError):
+        descriptors = list(Path("/proc", offer.name, "fd").iterdir())
+    for descriptor in descriptors:
+        with contextlib.suppress(OSError):
+            if descriptor.samefile(offer):
+                return True
+    return False

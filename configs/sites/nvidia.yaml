@@ -1,4 +1,4 @@
-# An ordinary Slurm cluster with NVIDIA GPUs, on which the nodes run the Python that submits.
+# An ordinary Slurm cluster with NVIDIA GPUs and Apptainer. docs/containers.md says how to make the image.
 # Copy it to ./site.yaml or ~/.config/baton/site.yaml, or name it with --site.
 resources:
   accelerator: cuda
@@ -10,6 +10,11 @@ slurm:
   # account: my-lab
   # gres: gpu:a100          # where a partition has several kinds of GPU
   warning_seconds: 300      # enough to write a checkpoint
+# Without this section, the nodes run the Python that submits.
+container:
+  runtime: apptainer
+  image: ~/images/baton-cuda.sif      # or docker://REGISTRY/IMAGE:TAG
+  # mounts: [/datasets:ro]            # what your own code reads
 
 # Runs and downloads are large, and every node must see them. By default they go to ./runs and to your home.
 # output: $SCRATCH/runs
@@ -19,4 +24,4 @@ slurm:
 # network: {interface: ib0}
 # env: {NCCL_IB_HCA: mlx5}
 
-# setup: [module load cuda]
+# setup: [module load apptainer]

@@ -132,7 +132,8 @@ def check(
 
 
 def fetch(job: JobFile, overrides: Overrides = None, axes: Axes = None, site: SiteFile = None) -> None:
-    """Download the models and data of a job or a sweep to the site's cache, for nodes that have no internet."""
+    """Download a job's or a sweep's models, data, image and requirements, for nodes that have no internet."""
+    from runner.software import fetch_software, software_key
     from trainer.model_files import ModelFiles
     from trainer.sources import list_sources, localize
 
@@ -146,6 +147,10 @@ def fetch(job: JobFile, overrides: Overrides = None, axes: Axes = None, site: Si
             faults.add(*ModelFiles(config.model.path).weight_faults())
     files = [(key, path) for key, path in sources if key != "model.path" and path[0] == "/"]
     faults.add(*(f"{key}: no such file: {path}" for key, path in files if not Path(path).exists()))
+    for plan in {software_key(plan): plan for plan in plans}.values():
+        with faults.gather():
+            own = {"container.image": plan.image, "requirements": fetch_software(plan).packages}
+            sources += [(key, str(path)) for key, path in own.items() if path]
     faults.raise_any()
     for key, path in dict.fromkeys(sources):
         print(f"{key}: {path}")

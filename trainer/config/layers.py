@@ -1,6 +1,7 @@
 """Lays files and KEY=VALUE overrides over each other, and checks the result against a schema."""
 
 import difflib
+import re
 import types
 import typing
 from collections.abc import Iterator, Sequence
@@ -107,7 +108,8 @@ def _describe(details: ErrorDetails, tree: Tree, schemas: list[type[BaseModel]],
         message = details["msg"].removeprefix("Value error, ").split(", unable to parse")[0]
         if details["type"] in ("model_type", "dict_type"):
             message = "expected a mapping of keys and values"
-        shown = f" (got {str(given)[:80]!r})" if isinstance(given, str) else ""
+        # An address may hold a password.
+        shown = f" (got {re.sub(r'://[^/]*@', '://...@', given)[:80]!r})" if isinstance(given, str) else ""
         yield f"{where}: {key}: {message[0].lower()}{message[1:]}{shown}"
 
 

@@ -1,0 +1,26 @@
+# A Slurm cluster with Ascend A2 or A3 and Apptainer. docs/containers.md says how to make the image.
+# Copy it to ./site.yaml or ~/.config/baton/site.yaml, or name it with --site.
+resources:
+  accelerator: npu
+  # A node's cores and memory, divided by its chips: see `sinfo -o "%P %c %m %G"`.
+  cpus_per_device: 20
+  memory_per_device: 120G
+slurm:
+  partition: npu
+  gres: npu
+  architecture: aarch64               # what `uname -m` prints on a compute node
+  python: /usr/bin/python3            # of the compute nodes: 3.9 or later, with no packages
+# Without this section, slurm.python must be an environment that has vllm-ascend and Baton's dependencies.
+container:
+  runtime: apptainer
+  image: ~/images/baton-ascend-a2.sif # or docker://REGISTRY/IMAGE:TAG
+  # mounts: [/datasets:ro]            # what your own code reads
+
+# Runs and downloads are large, and every node must see them. By default they go to ./runs and to your home.
+# output: $SCRATCH/runs
+# cache: $SCRATCH/baton
+
+# For jobs of several nodes, where a node's name doesn't lead to the network that HCCL should use.
+# network: {interface: bond0}
+
+# setup: [module load apptainer]
