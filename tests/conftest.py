@@ -8,6 +8,7 @@ import pytest
 
 from hardware import HOST
 from tests.support.cluster import Cluster
+from tests.support.containers import IMAGE
 from tests.support.devices import ACCELERATORS, using
 from tests.support.models import save_tiny_model
 from tests.support.task import ROOT, Task
@@ -17,6 +18,9 @@ def lacking(suite):
     if suite == "slurm":
         found = shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin")
         return None if found and os.geteuid() == 0 else "needs root and Slurm (make test-deps)"
+    if suite == "apptainer":
+        is_ready = IMAGE.exists() and os.geteuid() == 0
+        return None if is_ready else "needs root, Apptainer and the CPU image (make test-deps, with micromamba)"
     spec = importlib.util.find_spec("vllm")
     has_kernels = spec and Path(spec.origin).with_name("_C_AVX2.abi3.so").exists()
     return None if has_kernels else "needs vLLM with CPU kernels (make test-deps)"
@@ -35,7 +39,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    for suite in ("slurm", "vllm"):
+    for suite in ("slurm", "apptainer", "vllm"):
         if item.get_closest_marker(suite) and (reason := lacking(suite)):
             pytest.skip(reason)
 

@@ -1,0 +1,28 @@
+"""The test image, and packages to install without an index."""
+
+import os
+import zipfile
+from pathlib import Path
+
+FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "baton-tests", "container")
+IMAGE = FOLDER / "cpu.sif"
+APPTAINER_BIN = FOLDER / "apptainer" / "bin"
+
+
+def write_wheel(folder, name, version, files, requires=(), tag="py3-none-any"):
+    record = f"{name}-{version}.dist-info"
+    metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    files = files | {
+        f"{record}/METADATA": "\n".join([*metadata, *(f"Requires-Dist: {own}" for own in requires)]),
+        f"{record}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
+    }
+    folder.mkdir(exist_ok=True)
+    with zipfile.ZipFile(folder / f"{name}-{version}-{tag}.whl", "w") as wheel:
+        for path, text in files.items():
+            wheel.writestr(path, text)
+        wheel.writestr(f"{record}/RECORD", "".join(f"{path},,\n" for path in (*files, f"{record}/RECORD")))
+
+
+def only_wheels_in(folder):
+    """Variables for uv."""
+    return {"UV_FIND_LINKS": str(folder), "UV_OFFLINE": "1", "UV_NO_CACHE": "1"}
