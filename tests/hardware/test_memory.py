@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from hardware import detect_platform
 from tests.support.engines import Collector, random_samples, start_engines
 from tests.support.models import save_tiny_model
 from trainer.algorithms.aggregation import Totals
@@ -23,6 +24,8 @@ VOCABULARY = 151_936
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
+    if not detect_platform().is_accelerator:
+        pytest.skip("needs an accelerator")
     sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8, "head_dim": 128}
     return save_tiny_model(tmp_path_factory.mktemp("model"), vocab_size=VOCABULARY, num_attention_heads=8, **sizes)
 

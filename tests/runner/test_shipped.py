@@ -96,6 +96,7 @@ def test_dapo_is_the_whole_recipe():
 
 
 @pytest.mark.parametrize("job", JOBS, ids=lambda file: file.stem)
+@pytest.mark.slow
 def test_each_recipe_trains_with_only_its_model_data_and_sizes_swapped(task, tmp_path, job):
     """In two tokens, a random model sometimes writes the right digit."""
     model = save_tiny_model(tmp_path / "model")

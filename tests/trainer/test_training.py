@@ -34,6 +34,7 @@ TWO_UPDATES = "trainer.prompts_per_update=2"
     ],
     ids=lambda recipe: recipe[0],
 )
+@pytest.mark.slow
 def test_the_reward_rises(task, recipe):
     run = task.train("trainer.steps=12", "rollout.samples_per_prompt=8", TWO_UPDATES, *recipe)
     shares = [line["critic/score/mean"] - line["reward/overlong_penalty"] for line in metrics_of(run)]
@@ -133,6 +134,7 @@ CLIP_COV = "algorithm={loss: clip_cov, cov_bounds: [0, 9]}"
     ],
     ids=lambda overrides: overrides[-1],
 )
+@pytest.mark.slow
 def test_each_option_changes_the_weights(base_run, overrides):
     assert weights_of(base_run(*overrides)) != weights_of(base_run(*overrides[:-1]))
 

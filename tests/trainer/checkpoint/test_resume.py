@@ -59,11 +59,11 @@ def unbroken(tmp_path_factory, tiny_model):
     ("owner", "method", "call"),
     [
         (Decoder, "advance", 5),
-        (FsdpEngine, "step", 1),
+        pytest.param(FsdpEngine, "step", 1, marks=pytest.mark.slow),
         (FsdpEngine, "step", 3),
         (FsdpEngine, "step", 4),
-        (FsdpEngine, "forward", 3),
-        (FsdpEngine, "forward_backward", 2),
+        pytest.param(FsdpEngine, "forward", 3, marks=pytest.mark.slow),
+        pytest.param(FsdpEngine, "forward_backward", 2, marks=pytest.mark.slow),
     ],
     ids=lambda value: str(getattr(value, "__name__", value)),
 )

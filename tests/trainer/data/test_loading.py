@@ -114,10 +114,10 @@ def test_the_addition_task_splits_all_sums_without_overlap(load, pairs):
     train, test = pairs("generated://addition/train"), pairs("generated://addition/test")
     assert (len(train), len(test)) == (177, 48)
     # The test tokenizer has no capitals.
-    assert set(train + test) == {(f"hat is {a}+{b}?", str(a + b)) for a in range(15) for b in range(15)}
+    assert set(train + test) == {(f"alculate {a} + {b}.", str(a + b)) for a in range(15) for b in range(15)}
     report = load("generated://addition/test").report
     assert report.sources == {"addition": 48}
-    assert report.example == "<|im_start|>uWhat is 0+11?<|im_end|><|im_start|>a"
+    assert report.example == "<|im_start|>uCalculate 0 + 11.<|im_end|><|im_start|>a"
 
 
 def test_an_unknown_generated_set_lists_the_known(refusal):
