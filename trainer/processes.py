@@ -8,6 +8,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import gc
+import importlib
 import os
 import signal
 import time
@@ -34,6 +36,16 @@ def take_stop_signal(timeout_seconds: float = 0) -> signal.Signals | None:
     received = signal.sigtimedwait(STOP_SIGNALS, timeout_seconds)
     # When another signal interrupts the wait at its very end, older Pythons return garbage instead of None.
     return signal.Signals(received.si_signo) if received and received.si_signo in STOP_SIGNALS else None
+
+
+def import_lasting(module: str) -> None:
+    """torch and transformers make millions of objects that last, which the collector would scan again and again."""
+    gc.disable()
+    try:
+        importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def die_with_parent() -> None:
