@@ -4,7 +4,7 @@ LOWEST := .venv/lowest
 LOWEST_PYTHON ?= 3.10
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 PYTEST := tests/support/offline $(BIN)/python -m pytest
-IN_PARALLEL := --dist loadgroup --no-loadscope-reorder -n
+IN_PARALLEL := -n 2 --dist loadgroup --no-loadscope-reorder
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --python-platform linux
 
 # Without cached bytecode, every worker takes many times longer to start.
@@ -20,7 +20,7 @@ demo: install
 	$(BIN)/python -m runner submit jobs/quickstart.yaml --local output=runs
 
 test: .venv/dev.installed
-	$(PYTEST) $(IN_PARALLEL) 3 $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) $(ARGS)
 
 # With the Python that is there, which needs no Ray or vLLM: see docs/hardware.md.
 test-gpu:
@@ -34,7 +34,7 @@ test-lowest: $(BIN)/uv
 	BATON_VLLM_SOURCE=$(LOWEST)/source/vllm tests/support/offline $(LOWEST)/bin/python -m pytest -q -m "not slow" $(ARGS)
 
 check: lint
-	$(PYTEST) -q -m "not slow" $(IN_PARALLEL) 2
+	$(PYTEST) -q -m "not slow" $(IN_PARALLEL)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

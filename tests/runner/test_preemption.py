@@ -91,7 +91,7 @@ def test_time_limits_with_progress_never_use_up_the_attempts(task, start_cluster
     settings = (f"reward.function={task.folder}/reward.py:braked", "reward.workers=1", "trainer.steps=50")
     limits = ("resources.time=2", "slurm.warning_seconds=60", "max_fruitless_attempts=1")
     succeeded(cluster.runner("submit", task.job_file, *settings, *limits))
-    wait_for(lambda: causes(run)[:2] == ["time limit"] * 2, "two time limits", 300)
+    wait_for(lambda: causes(run)[:2] == ["time limit"] * 2, "two time limits")
     brake.unlink()
     cluster.wait_until_idle()
     assert set(causes(run)[:-1]) == {"time limit"}

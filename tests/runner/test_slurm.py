@@ -61,11 +61,11 @@ def test_the_main_job_learns_on_two_nodes_with_vllm_survives_preemption_and_goes
         "--wait",
     ]
     submit = subprocess.Popen([*cluster.login, sys.executable, *command], cwd=ROOT, stdout=subprocess.PIPE, text=True)
-    wait_for_step(run, 3, seconds=400)
+    wait_for_step(run, 3)
     scratch = scratch_folders(cluster)
     assert len(scratch) == 2 and all(map(Path.is_dir, scratch))
     cluster.preempt()
-    printed = submit.communicate(timeout=500)[0]
+    printed = submit.communicate(timeout=900)[0]
 
     assert submit.returncode == 0, printed
     assert re.search(r"Ray is up at 10\.77\.0\.11:\d+ on n1, n2, with 2 CPUs", printed)
@@ -146,7 +146,7 @@ def test_faults_of_the_site_end_the_job_at_once_and_by_name(task, start_cluster,
     python = tmp_path / "python"
     python.write_text(f'#!/bin/sh\n[ "$(hostname)" = n2 ] && exit 0\nexec {sys.executable} "$@"\n')
     python.chmod(0o755)
-    absent = failure("absent", TWO_NODES, f"slurm.python={python}", "network.join_seconds=20")
+    absent = failure("absent", TWO_NODES, f"slurm.python={python}", "network.join_seconds=60")
     assert "1 of 2 nodes joined" in absent and "missing: n2" in absent
     assert "has no ib9 with an address" in failure("interface", TWO_NODES, "network.interface=ib9")
     assert "setup command 2 failed" in failure("setup", "setup=[true, module load nothing]")

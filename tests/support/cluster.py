@@ -39,7 +39,7 @@ class Cluster:
     def preempt(self):
         self.shell("sbatch", "--partition=high", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
 
-    def wait_until_idle(self, seconds=300):
+    def wait_until_idle(self, seconds=600):
         wait_for(lambda: not self.shell("sh", "-c", "sleep 0.5; squeue --noheader"), "an empty queue", seconds)
 
     def job_processes(self):

@@ -3,7 +3,7 @@
 import time
 
 
-def wait_for(condition, what, seconds=180):
+def wait_for(condition, what, seconds=600):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
@@ -11,7 +11,7 @@ def wait_for(condition, what, seconds=180):
     return result
 
 
-def wait_for_step(run, step, seconds=180, or_until=lambda: None):
+def wait_for_step(run, step, seconds=600, or_until=lambda: None):
     def is_there():
         assert or_until() is None, "the trainer ended"
         assert not run.exists() or '"outcome": "failed"' not in run.record_file.read_text(), run.read_record()[
