@@ -5,7 +5,6 @@ import contextlib
 import logging
 import shutil
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 from trainer.algorithms.advantages import ESTIMATORS
@@ -18,6 +17,7 @@ from trainer.checkpoint.shelf import Checkpoint, find_resumable
 from trainer.checkpoint.staging import Staging
 from trainer.config import Config
 from trainer.data import PromptStream
+from trainer.episodes import open_environments
 from trainer.errors import BadInput
 from trainer.inputs import Inputs, load_inputs
 from trainer.journal import Journal, rewind_journal
@@ -26,7 +26,7 @@ from trainer.learner.update import Learner
 from trainer.loop import Loop
 from trainer.opening import open_run, restore_progress
 from trainer.progress import Metrics, PoolState
-from trainer.rollout.environment import OverlongPenalty, SingleTurn
+from trainer.rollout.environment import Environment
 from trainer.rollout.pool import Assignment, Recipe, RolloutPool
 from trainer.rollout.rewards import Grader
 from trainer.rollout.sampler import Sampling
@@ -62,6 +62,7 @@ async def train(
         rewind_journal(staging, progress.step, progress.is_logged)
         heartbeat.beat()
         if progress.step < steps or progress.batch or not progress.is_logged:
+            environments = await stack.enter_async_context(open_environments(config, inputs, grader))
             team = await stack.enter_async_context(Hiring(config, machines, inputs.end_tokens, heartbeat, stop).team())
             await team.policy.require_shared(staging.path)
             if checkpoint and checkpoint.weights_path:
@@ -71,10 +72,9 @@ async def train(
             trackers = stack.enter_context(open_trackers(tracked))
             journal = stack.enter_context(contextlib.closing(Journal(config.logging, staging, inputs, trackers, steps)))
             saver = Saver(config, staging, team.policy, machines.platform.compute_dtype, progress, checkpoint)
-            environment = _environment(inputs, grader)
-            pool = RolloutPool(_recipe(config, inputs, environment), progress.pool, team.replicas, stop)
+            pool = RolloutPool(_recipe(config, inputs, environments.training), progress.pool, team.replicas, stop)
             learner = Learner(config, team.policy, team.reference)
-            validator = Validator(config, inputs, environment, team.replicas, stop)
+            validator = Validator(config, inputs, environments.validation, team.replicas, stop)
             devices = machines.nodes * machines.devices_per_node
             log.info("Ready at step %d of %d.", progress.step, steps)
             await Loop(
@@ -105,13 +105,12 @@ async def evaluate(config: Config, checkpoint: Checkpoint | None, machines: Mach
         raise BadInput("validation.sets: there is nothing to evaluate on; try validation.sets.test.data=FILE")
     async with Grader(config.reward) as grader:
         inputs = load_inputs(config)
-        async with Hiring(
-            config, machines, inputs.end_tokens, Heartbeat(None), stop, for_training=False
-        ).team() as team:
+        hiring = Hiring(config, machines, inputs.end_tokens, Heartbeat(None), stop, for_training=False)
+        async with open_environments(config, inputs, grader) as environments, hiring.team() as team:
             if checkpoint and checkpoint.weights_path:
                 await team.load(checkpoint.weights_path)
             await team.replicas.publish(0, team.policy.send_weights)
-            validator = Validator(config, inputs, _environment(inputs, grader), team.replicas, stop)
+            validator = Validator(config, inputs, environments.validation, team.replicas, stop)
             return validation_metrics(await validator.run(PoolState()))
 
 
@@ -138,12 +137,8 @@ def _write_model(checkpoint: Checkpoint, folder: Path, dtype: str | None, trust_
     write_json(folder / "baton.json", {"step": checkpoint.manifest.step})
 
 
-def _environment(inputs: Inputs, grader: Grader) -> SingleTurn:
-    return SingleTurn(lambda trajectory: inputs.response_text(trajectory.response_ids), grader.grade)
-
-
-def _recipe(config: Config, inputs: Inputs, environment: SingleTurn) -> Recipe:
-    rollout, reward, algorithm = config.rollout, config.reward, config.algorithm
+def _recipe(config: Config, inputs: Inputs, environment: Environment) -> Recipe:
+    rollout, algorithm = config.rollout, config.algorithm
     stream = PromptStream(inputs.train.prompts, config.seed, config.data.shuffle)
     sampling = Sampling(rollout.max_response_tokens, rollout.temperature)
 
@@ -151,6 +146,5 @@ def _recipe(config: Config, inputs: Inputs, environment: SingleTurn) -> Recipe:
         seed = derive_seed(config.seed, ticket)
         return Assignment(stream[ticket], sampling, rollout.samples_per_prompt, seed, algorithm.advantage == "remax")
 
-    penalty = OverlongPenalty(rollout.max_response_tokens, reward.overlong_buffer_tokens, reward.overlong_penalty)
     limit = algorithm.max_filtered_batches if algorithm.dynamic_sampling else None
-    return Recipe(assignment_at, replace(environment, penalty=penalty), limit)
+    return Recipe(assignment_at, environment, limit)

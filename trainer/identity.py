@@ -41,6 +41,7 @@ FREE_KEYS = (
     "trainer.gradient_checkpointing",
     "trainer.offload",
     "trainer.shard_devices",
+    "trainer.sequence_parallel",
     "trainer.compile",
     "trainer.liger",
     "trainer.profile_steps",

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from trainer.config.episodes import episode_faults
 from trainer.config.layers import suggest
 from trainer.config.schema import Config, RewardConfig
 from trainer.user_code import names_a_file
@@ -46,6 +47,7 @@ def config_faults(config: Config) -> Iterator[Fault]:
     yield from _size_faults(config)
     yield from _name_faults(config)
     yield from _validation_faults(config)
+    yield from episode_faults(config)
     for key, has_effect, need in _conditions(config):
         if not has_effect and _is_changed(config, key):
             yield key, f"does nothing without {need}; remove it, or set it to null"

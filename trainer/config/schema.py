@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from trainer.config.episodes import EpisodeConfig
 from trainer.config.fields import (
     DataReference,
     FunctionReference,
@@ -280,6 +281,7 @@ class Config(Section):
     model: ModelConfig
     data: DataConfig
     reward: RewardConfig = RewardConfig()
+    episode: EpisodeConfig = EpisodeConfig()
     rollout: RolloutConfig = RolloutConfig()
     trainer: TrainerConfig = TrainerConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()

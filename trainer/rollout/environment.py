@@ -2,13 +2,24 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from trainer.types import Prompt, Score, Trajectory
 
 Generate = Callable[[Trajectory], Awaitable[Trajectory]]
-"""Lets the policy take its turn. Interrupts and restarts don't show."""
+"""Lets the policy take its turn, unless the trajectory has a `finish`. Interrupts and new weights don't show."""
 
-Environment = Callable[[Prompt, Generate], Awaitable[Trajectory]]
+
+class Environment(Protocol):
+    async def __call__(self, prompt: Prompt, generate: Generate) -> Trajectory:
+        """Returns the episode with its score. It is cancelled when the run stops, or its tokens grow too old."""
+
+    def can_resume(self, prompt: Prompt) -> bool:
+        """Whether an episode is all in its trajectory.
+
+        If so, after a stop the first `generate` goes on from the last trajectory that it had been given or had
+        returned, in whichever turn. If not, the episode starts again from its prompt.
+        """
 
 
 @dataclass(frozen=True)
@@ -36,3 +47,6 @@ class SingleTurn:
         trajectory = await generate(Trajectory.start(prompt.token_ids))
         score = await self.grade(self.decode(trajectory), prompt)
         return replace(trajectory, score=replace(score, penalty=self.penalty(trajectory.response_length)))
+
+    def can_resume(self, prompt: Prompt) -> bool:
+        return True

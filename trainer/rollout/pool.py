@@ -145,10 +145,14 @@ class RolloutPool:
         sampling = work.sampling if index < work.samples else replace(work.sampling, temperature=0.0)
         seed = derive_seed(work.seed, index)
 
+        saved: Trajectory | None = self._group(ticket).episodes[index]
+        if saved and not (saved.response_length and self._recipe.environment.can_resume(work.prompt)):
+            saved = None
+
         async def generate(trajectory: Trajectory) -> Trajectory:
-            saved = self._group(ticket).episodes[index]
-            if len(saved.token_ids) > len(trajectory.token_ids):
-                trajectory = saved
+            nonlocal saved
+            trajectory, saved = saved or trajectory, None
+            self._record(ticket, index, trajectory)
             while trajectory.finish is None:
                 if self._halting:
                     raise Stopped

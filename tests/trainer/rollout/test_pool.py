@@ -50,6 +50,8 @@ def recipe(accuracy, max_filtered_batches=None, with_greedy=False):
         # The shaped reward always varies, and must not be what the filter reads.
         return replace(trajectory, score=Score(trajectory.response_length, {"acc": accuracy(prompt, trajectory)}))
 
+    environment.can_resume = lambda prompt: True
+
     def assignment_at(ticket):
         prompt = Prompt(ticket % 10, np.array([9], np.int32), "", "", {})
         return Assignment(prompt, Sampling(7, 1.0), 3, ticket, with_greedy)
