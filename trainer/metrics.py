@@ -53,9 +53,11 @@ def _spread(name: str, values: Sequence[float]) -> Metrics:
 
 
 def _sampler_gap(batch: Batch) -> Metrics:
-    """Sampler and learner had the same weights, so this is rounding alone unless something is wrong."""
-    sampler = np.concatenate([sample.sampler_log_probs for sample in batch.samples])
-    learner = np.concatenate([np.asarray(sample.old_log_probs) for sample in batch.samples])
+    """Without lag both had the same weights, so this is rounding alone unless something is wrong."""
+    pairs = [(own.sampler_log_probs, own.old_log_probs) for own in batch.samples if own.old_log_probs is not None]
+    if not pairs:
+        return {}
+    sampler, learner = map(np.concatenate, zip(*pairs, strict=True))
     gaps = {"probs": np.abs(np.exp(sampler) - np.exp(learner)), "log_probs": np.abs(sampler - learner)}
     return {
         f"training/rollout_{kind}_diff_{name}": float(figure(gap))

@@ -90,3 +90,5 @@ def _highest(values: Tensor, options: AlgorithmConfig) -> Tensor:
 LOSSES: dict[str, PolicyLoss] = {function.__name__: function for function in (ppo_clip, gspo, cispo, clip_cov, kl_cov)}
 SELECTORS: dict[str, Selector] = {"clip_cov": draw_within_bounds, "kl_cov": take_highest_covariance}
 """The losses that need a pass over the whole update first."""
+PROPORTIONAL = ("ppo_clip", "gspo", "cispo")
+"""The losses to which a response whose advantages are all 0 adds nothing, and that need no other response."""

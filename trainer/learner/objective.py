@@ -62,6 +62,8 @@ class Objective:
     kl_coefficient: float = 0.0
     """Of the term in the loss."""
     mean_importance: float = 1.0
+    spared_tokens: int = 0
+    """Those of `totals` that get no pass, and so have no part in the metrics' means."""
 
     def __call__(self, outputs: TokenOutputs, samples: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
         options, device = self.options, outputs.log_probs.device
@@ -87,5 +89,6 @@ class Objective:
             loss = loss + self.kl_coefficient * metrics["kl_loss"]
         if options.entropy_bonus:
             loss = loss - options.entropy_bonus * share(outputs.entropy)
-        metrics |= {name: values.to(loss.dtype).sum() / self.totals.tokens for name, values in means.items()}
+        seen = self.totals.tokens - self.spared_tokens
+        metrics |= {name: values.to(loss.dtype).sum() / seen for name, values in means.items()}
         return loss, {f"actor/{name}": value.detach() for name, value in metrics.items()}

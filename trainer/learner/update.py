@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from statistics import fmean
@@ -14,7 +14,7 @@ from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.aggregation import Totals
 from trainer.algorithms.corrections import importance_weights, kl_adaptation, kl_divergence, mean_importance
 from trainer.algorithms.flat import Rewards
-from trainer.algorithms.losses import SELECTORS
+from trainer.algorithms.losses import PROPORTIONAL, SELECTORS
 from trainer.algorithms.schedules import learning_rate
 from trainer.config import Config
 from trainer.errors import BadInput, RunError
@@ -63,10 +63,11 @@ class Learner:
                 log_probs = await self._reference.log_probs(samples)
             samples[:] = [replace(s, reference_log_probs=own) for s, own in zip(samples, log_probs, strict=True)]
         if not batch.update_metrics:
-            with progress.timing("old_log_prob"):
-                await self._take_old_log_probs(batch)
+            if kl.apply_to == "reward":
+                await self._take_old_log_probs(samples, range(len(samples)), progress)
             with progress.timing("adv"):
                 self._estimate_advantages(batch, kl_coefficient if kl.apply_to == "reward" else 0.0, progress.metrics)
+            await self._take_old_log_probs(samples, self._needing_old_log_probs(batch), progress)
         lr = learning_rate(progress.step + 1, progress.horizon_steps, self._config.optim)
         with progress.timing("update_actor"):
             while batch.pending_updates:
@@ -78,10 +79,11 @@ class Learner:
         names = {name: None for metrics in batch.update_metrics for name in metrics}
         progress.metrics |= {name: fmean(m[name] for m in batch.update_metrics if name in m) for name in names}
         progress.metrics["actor/lr"] = lr
+        passed = list(filter(self._has_gradient, samples))
+        sampled = sum(sample.sampled_tokens for sample in passed)
+        progress.metrics["actor/spared_share"] = 1 - sampled / sum(sample.sampled_tokens for sample in samples)
         if self._shape and (peak := await self.policy.peak_flops()):
-            flops = self._shape.training_flops(
-                (len(s.token_ids) for s in samples), sum(s.sampled_tokens for s in samples)
-            )
+            flops = self._shape.training_flops((len(sample.token_ids) for sample in passed), sampled)
             seconds = progress.metrics["timing_s/update_actor"]
             progress.metrics["perf/mfu/actor"] = self._config.trainer.epochs_per_step * flops / seconds / peak
         if self._reference:
@@ -89,16 +91,26 @@ class Learner:
             progress.metrics |= {"actor/kl_coef": kl_coefficient, "actor/reference_kl": divergence}
             progress.kl_scale *= kl_adaptation(divergence, len(samples), kl)
 
-    async def _take_old_log_probs(self, batch: Batch) -> None:
+    def _has_gradient(self, sample: Sample) -> bool:
+        """Or a part in a statistic of the whole update. Any other sample only counts in the denominators."""
+        options = self._options
+        has_kl_term = options.kl.coefficient > 0 and options.kl.apply_to == "loss"
+        if options.loss not in PROPORTIONAL or has_kl_term or options.entropy_bonus or options.importance.normalize:
+            return True
+        return sample.advantages is None or bool(sample.advantages.any())
+
+    def _needing_old_log_probs(self, batch: Batch) -> list[int]:
         """The first update's own forward pass gives its old log-probs, unless they are needed before it."""
-        options, samples = self._options, batch.samples
-        needed_first = options.kl.apply_to == "reward" or options.importance.normalize or options.loss in SELECTORS
+        needed_first = self._options.importance.normalize or self._options.loss in SELECTORS
         spared = set(() if needed_first else batch.pending_updates[0])
-        indices = [i for i, sample in enumerate(samples) if i not in spared and sample.old_log_probs is None]
-        if indices:
-            log_probs = await self.policy.log_probs([samples[index] for index in indices])
-            for index, own in zip(indices, log_probs, strict=True):
-                samples[index] = replace(samples[index], old_log_probs=own)
+        return [i for i, sample in enumerate(batch.samples) if i not in spared and self._has_gradient(sample)]
+
+    async def _take_old_log_probs(self, samples: list[Sample], indices: Iterable[int], progress: Progress) -> None:
+        with progress.timing("old_log_prob"):
+            if lacking := [index for index in indices if samples[index].old_log_probs is None]:
+                log_probs = await self.policy.log_probs([samples[index] for index in lacking])
+                for index, own in zip(lacking, log_probs, strict=True):
+                    samples[index] = replace(samples[index], old_log_probs=own)
 
     def _divergence(self, samples: Sequence[Sample]) -> Tensor:
         old, reference = (
@@ -123,16 +135,18 @@ class Learner:
             metrics |= {f"critic/{name}/{figure}": float(value) for figure, value in figures.items()}
 
     async def _update(self, batch: Batch, lr: float, kl_coefficient: float, seed: int) -> Metrics:
-        options, indices = self._options, batch.pending_updates[0]
+        options, whole = self._options, batch.pending_updates[0]
+        indices = [index for index in whole if self._has_gradient(batch.samples[index])]
         samples = [batch.samples[index] for index in indices]
         if select := SELECTORS.get(options.loss):
             is_first = not batch.update_metrics
             current = [s.old_log_probs for s in samples] if is_first else await self.policy.log_probs(samples)
             chosen = unflatten(select(tokens_of(samples, flatten(current)), options, seed), samples)
             samples = [replace(sample, singled_out=own) for sample, own in zip(samples, chosen, strict=True)]
-        tokens = sum(sample.sampled_tokens for sample in samples)
-        totals = Totals(tokens, len(samples), self._config.rollout.max_response_tokens)
-        objective = Objective(options, totals, kl_coefficient, self._mean_importance(samples))
+        tokens = sum(batch.samples[index].sampled_tokens for index in whole)
+        totals = Totals(tokens, len(whole), self._config.rollout.max_response_tokens)
+        spared = tokens - sum(sample.sampled_tokens for sample in samples)
+        objective = Objective(options, totals, kl_coefficient, self._mean_importance(samples), spared)
         result = await self.policy.forward_backward(samples, objective)
         norm = await self.policy.step(lr)
         for index, own in zip(indices, result.log_probs, strict=True):

@@ -1,0 +1,74 @@
+"""Passes that the learner leaves out, beside runs that make them all."""
+
+import pytest
+import torch
+from safetensors.torch import load
+
+from tests.support.task import metrics_of, weights_of
+from trainer.backends.fsdp import FsdpEngine
+from trainer.learner.update import Learner
+
+TWO_UPDATES = ("trainer.steps=2", "trainer.prompts_per_update=2", "data.shuffle=false")
+
+
+@pytest.fixture
+def flat_rows(task):
+    """A reward that is the same for all responses to the rows of `flat`."""
+    (task.folder / "flat.py").write_text(
+        "def score(solution_str, ground_truth, flat):\n"
+        "    return 1.0 if int(ground_truth) // 2 in flat else sum(solution_str.encode()) / 100\n"
+    )
+    return lambda *rows: (f"reward.function={task.folder}/flat.py:score", f"reward.kwargs.flat={list(rows)}")
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The number of samples in each pass, by its kind."""
+    seen = {"forward": [], "forward_backward": []}
+    for name, sizes in seen.items():
+
+        def counting(self, micro_batches, *loss, original=getattr(FsdpEngine, name), sizes=sizes):
+            sizes.append(sum(map(len, micro_batches)))
+            return original(self, micro_batches, *loss)
+
+        monkeypatch.setattr(FsdpEngine, name, counting)
+    return seen
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "algorithm.importance.level=token",
+        "algorithm={loss: gspo, aggregation: seq-mean-token-mean}",
+        "algorithm={loss: cispo, advantage: rloo}",
+    ],
+)
+def test_leaving_passes_out_changes_no_gradient_and_no_weight(task, flat_rows, passes, monkeypatch, recipe):
+    """The second step's second update has nothing to learn from, and moves by its momentum and decay."""
+    overrides = (*TWO_UPDATES, *flat_rows(0, 3, 6, 7), recipe)
+    lean = task.train(*overrides)
+    assert passes == {"forward": [4], "forward_backward": [4, 4, 8, 0]}
+    monkeypatch.setattr(Learner, "_has_gradient", lambda self, sample: True)
+    monkeypatch.setattr(Learner, "_needing_old_log_probs", lambda self, batch: range(16))
+    full = task.train(*overrides, name="full")
+    assert passes == {"forward": [4, 16, 16], "forward_backward": [4, 4, 8, 0, 8, 8, 8, 8]}
+    for got, want in zip(metrics_of(lean), metrics_of(full), strict=True):
+        assert got["actor/grad_norm"] == pytest.approx(want["actor/grad_norm"], rel=1e-4)
+        assert 0.3 < got["actor/spared_share"] < 0.7
+        assert got["actor/entropy"] == pytest.approx(want["actor/entropy"], rel=0.05)
+    # An update moves a weight by about 3e-3.
+    torch.testing.assert_close(load(weights_of(lean)), load(weights_of(full)), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "need",
+    [
+        "algorithm.kl.coefficient=0.1",
+        "algorithm.entropy_bonus=0.1",
+        "algorithm.loss=kl_cov",
+        "algorithm.importance={level: token, normalize: true}",
+    ],
+)
+def test_no_response_is_left_out_where_another_term_needs_it(task, flat_rows, passes, need):
+    task.train(*TWO_UPDATES, "trainer.steps=1", *flat_rows(0, 3), need)
+    assert passes["forward_backward"] == [8, 8]
