@@ -27,7 +27,8 @@ from trainer.loop import Loop
 from trainer.opening import open_run, restore_progress
 from trainer.progress import Metrics, PoolState
 from trainer.rollout.environment import Environment
-from trainer.rollout.pool import Assignment, Recipe, RolloutPool
+from trainer.rollout.pool import RolloutPool
+from trainer.rollout.recipe import Assignment, Pace, Recipe
 from trainer.rollout.rewards import Grader
 from trainer.rollout.sampler import Sampling
 from trainer.run_folder import RunFolder, write_json
@@ -72,7 +73,9 @@ async def train(
             trackers = stack.enter_context(open_trackers(tracked))
             journal = stack.enter_context(contextlib.closing(Journal(config.logging, staging, inputs, trackers, steps)))
             saver = Saver(config, staging, team.policy, machines.platform.compute_dtype, progress, checkpoint)
-            pool = RolloutPool(_recipe(config, inputs, environments.training), progress.pool, team.replicas, stop)
+            pool = RolloutPool(
+                _recipe(config, inputs, environments.training, steps), progress.pool, team.replicas, stop
+            )
             learner = Learner(config, team.policy, team.reference)
             validator = Validator(config, inputs, environments.validation, team.replicas, stop)
             devices = machines.nodes * machines.devices_per_node
@@ -137,7 +140,7 @@ def _write_model(checkpoint: Checkpoint, folder: Path, dtype: str | None, trust_
     write_json(folder / "baton.json", {"step": checkpoint.manifest.step})
 
 
-def _recipe(config: Config, inputs: Inputs, environment: Environment) -> Recipe:
+def _recipe(config: Config, inputs: Inputs, environment: Environment, steps: int) -> Recipe:
     rollout, algorithm = config.rollout, config.algorithm
     stream = PromptStream(inputs.train.prompts, config.seed, config.data.shuffle)
     sampling = Sampling(rollout.max_response_tokens, rollout.temperature)
@@ -147,4 +150,4 @@ def _recipe(config: Config, inputs: Inputs, environment: Environment) -> Recipe:
         return Assignment(stream[ticket], sampling, rollout.samples_per_prompt, seed, algorithm.advantage == "remax")
 
     limit = algorithm.max_filtered_batches if algorithm.dynamic_sampling else None
-    return Recipe(assignment_at, environment, limit)
+    return Recipe(assignment_at, environment, config.trainer.prompts_per_step, steps, Pace.of(config), limit)

@@ -53,10 +53,12 @@ class Loop:
                 await self._close_step()
         except (Stopped, RewardError, Starved):
             # The learner is sound after each of these, so nothing need be lost.
+            await self.pool.halt()
             await self._save_now()
             raise
         finally:
             interrupter.cancel()
+            await self.pool.abandon()
         await self._save_now()
 
     def _profiling(self) -> contextlib.AbstractAsyncContextManager[None]:
@@ -70,21 +72,26 @@ class Loop:
         if progress.batch is None:
             await self._publish()
             with progress.timing("gen"):
-                groups, filter_metrics = await self.pool.take(self.config.trainer.prompts_per_step)
+                groups, pool_metrics = await self.pool.take()
             progress.batch = plan_batch(groups, self.config)
-            progress.metrics |= filter_metrics
+            progress.metrics |= pool_metrics
         batch = progress.batch
-        await self.replicas.make_room()
+        if self.replicas.share_devices:
+            await self._settle()
+            await self.replicas.make_room()
         await self.learner.train(batch, progress)
         progress.step, progress.batch, progress.is_logged = progress.step + 1, None, False
         progress.metrics |= batch_metrics(batch)
         progress.metrics["training/global_step"] = progress.step
         progress.metrics["perf/max_memory_allocated_gb"] = await self.learner.policy.release_memory() / 2**30
-        self.journal.write_rollouts(progress.step, batch.groups)
-        if progress.step < self.steps:
+        writing = asyncio.create_task(asyncio.to_thread(self.journal.write_rollouts, progress.step, batch.groups))
+        try:
             # A stop can wait for the step's line.
             with contextlib.suppress(Stopped):
-                await self._publish()
+                if progress.step < self.steps:
+                    await self._publish()
+        finally:
+            await writing
 
     async def _close_step(self) -> None:
         progress, scores = self.progress, {}
@@ -94,14 +101,17 @@ class Loop:
                 by_set = await self.validator.run(progress.validation)
             scores = validation_metrics(by_set)
             self.journal.write_validation(progress.step, by_set)
-        if progress.step:
-            self.journal.write_step(
-                progress.step, progress.metrics | scores | speed_metrics(progress.metrics, self.devices)
-            )
-        elif scores:
-            self.journal.write_step(0, progress.metrics | scores)
+        line = progress.metrics | scores | (speed_metrics(progress.metrics, self.devices) if progress.step else {})
         progress.metrics, progress.validation, progress.is_logged = {}, PoolState(), True
-        await self.saver.save_if_due(progress, {key: scores[key] for key in scores if key.startswith("val-core/")})
+        # The next step has begun for the samplers, so this is part of its time.
+        if progress.step < self.steps and self.replicas.version == progress.step and self.stop.time is None:
+            self.pool.go_on()
+        with progress.timing("step"):
+            if progress.step or scores:
+                await asyncio.to_thread(self.journal.write_step, progress.step, line)
+            with progress.timing("save_checkpoint"):
+                core = {key: scores[key] for key in scores if key.startswith("val-core/")}
+                await self.saver.save_if_due(progress, core)
 
     def _is_validation_due(self) -> bool:
         step, options = self.progress.step, self.config.validation
@@ -111,8 +121,13 @@ class Loop:
     async def _publish(self) -> None:
         self.stop.check()
         if self.replicas.version != self.progress.step:
+            await self._settle()
             with self.progress.timing("update_weights"):
                 await self.replicas.publish(self.progress.step, self.learner.policy.send_weights)
+
+    async def _settle(self) -> None:
+        with self.progress.timing("gen"):
+            await self.pool.settle()
 
     async def _interrupt_learner(self) -> None:
         await self.stop.wait()

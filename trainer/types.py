@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -82,6 +83,20 @@ class Trajectory:
             versions=np.concatenate([self.versions, np.full(count, version, np.int32)]),
             finish=finish,
         )
+
+    def within(self, max_response_tokens: int) -> Trajectory:
+        """Finished, and cut at the limit, if what an environment has added leaves the policy no room."""
+        if self.finish or self.response_length < max_response_tokens:
+            return self
+        end = self.prompt_length + max_response_tokens
+        arrays = {name: getattr(self, name)[:end] for name in ("token_ids", "loss_mask", "log_probs", "versions")}
+        return replace(self, **arrays, finish="length")
+
+    @property
+    def first_version(self) -> float:
+        """Of the oldest sampled token; infinite without one."""
+        first = self.loss_mask.argmax()
+        return float(self.versions[first]) if self.loss_mask[first] else math.inf
 
     @property
     def response_ids(self) -> Ints:

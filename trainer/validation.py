@@ -12,7 +12,8 @@ from trainer.inputs import Inputs
 from trainer.metrics import field_means, truncated_share
 from trainer.progress import Metrics, PoolState
 from trainer.rollout.environment import Environment
-from trainer.rollout.pool import Assignment, Recipe, RolloutPool
+from trainer.rollout.pool import RolloutPool
+from trainer.rollout.recipe import Assignment, Recipe
 from trainer.rollout.replicas import Replicas
 from trainer.rollout.sampler import Sampling
 from trainer.seeds import derive_seed
@@ -40,10 +41,10 @@ class Validator:
                 seed = derive_seed(config.seed, "validation", name, prompt.row)
                 assignments.append(Assignment(prompt, sampling, held_out.samples_per_prompt, seed))
                 self._names.append(name)
-        self._recipe = Recipe(assignments.__getitem__, environment)
+        self._recipe = Recipe(assignments.__getitem__, environment, len(assignments))
 
     async def run(self, state: PoolState) -> dict[str, list[Group]]:
-        groups, _ = await RolloutPool(self._recipe, state, self._replicas, self._stop).take(len(self._names))
+        groups, _ = await RolloutPool(self._recipe, state, self._replicas, self._stop).take()
         by_set: dict[str, list[Group]] = {}
         for name, group in zip(self._names, groups, strict=True):
             by_set.setdefault(name, []).append(group)

@@ -23,6 +23,7 @@ from trainer.findings import Finding
 from trainer.identity import package_versions
 from trainer.learner.objective import Objective
 from trainer.learner.ranks import Ranks
+from trainer.rollout.balance import Affinity
 from trainer.rollout.replicas import Replicas
 from trainer.rollout.sampler import Request, Sampling
 from trainer.run_folder import RunFolder
@@ -142,7 +143,8 @@ class Doctor:
     async def _sample(self, replicas: Replicas, count: int) -> list[Sample]:
         prompt = np.arange(8, dtype=np.int32)
         sampling = Sampling(16, self.hiring.config.rollout.temperature)
-        ends = await gather(replicas.generate(Request(prompt, 16, sampling, seed)) for seed in range(count))
+        requests = [Request(prompt, 16, sampling, seed) for seed in range(count)]
+        ends = await gather(replicas.generate(request, Affinity(request.seed)) for request in requests)
         start = Trajectory.start(prompt)
         samples = [Sample.of(start.extended(end.token_ids, end.log_probs, end.version, end.finish)) for end in ends]
         return [replace(sample, advantages=np.ones(sample.sampled_tokens, np.float32)) for sample in samples]

@@ -135,7 +135,7 @@ def _validation_faults(config: Config) -> Iterator[Fault]:
 
 def _conditions(config: Config) -> Iterator[tuple[str, bool, str]]:
     """Each key that acts only beside another: whether it does, and what it needs."""
-    algorithm, checkpoint = config.algorithm, config.checkpoint
+    algorithm, checkpoint = config.settled_algorithm, config.checkpoint
 
     def for_losses(key: str, *losses: str) -> tuple[str, bool, str]:
         has_effect = algorithm.loss in losses or names_a_file(algorithm.loss)
@@ -149,6 +149,7 @@ def _conditions(config: Config) -> Iterator[tuple[str, bool, str]]:
     yield for_losses("cov_kl_coefficient", "kl_cov")
     discounts = algorithm.advantage == "reinforce_plus_plus" or names_a_file(algorithm.advantage)
     yield "algorithm.gamma", discounts, "algorithm.advantage=reinforce_plus_plus"
+    yield "trainer.max_lag", config.trainer.mode == "async", "trainer.mode=async"
     yield "algorithm.max_filtered_batches", algorithm.dynamic_sampling, "algorithm.dynamic_sampling"
     for key in ("apply_to", "estimator", "target"):
         yield f"algorithm.kl.{key}", algorithm.kl.coefficient > 0, "algorithm.kl.coefficient"

@@ -114,8 +114,11 @@ class RolloutConfig(Section):
 
 
 class TrainerConfig(Section):
-    mode: Literal["sync"] = "sync"
-    """`sync` trains only on tokens from the newest weights."""
+    mode: Literal["sync", "one_step_off", "async"] = "sync"
+    """`sync` trains only on tokens from the newest weights. `one_step_off` samples the next batch while this one
+    trains. In `async`, responses also go on across weight updates."""
+    max_lag: PositiveInt = 2
+    """`async`: no token is trained on more than this many steps after it was sampled."""
     steps: PositiveInt | None = None
     """How many batches to train on. Give this or `data_epochs`."""
     data_epochs: PositiveFloat | None = None
@@ -163,8 +166,9 @@ class KlConfig(Section):
 
 
 class ImportanceConfig(Section):
-    level: Literal["off", "token", "sequence"] = "off"
-    """Weighs the loss by the learner's probability over the sampler's, of each token or whole response."""
+    level: Literal["auto", "off", "token", "sequence"] = "auto"
+    """Weighs the loss by the learner's probability over the sampler's, of each token or whole response. `auto` is
+    `off` in `sync` mode, and else `token`."""
     cap: PositiveFloat = 2.0
     """The largest weight."""
     normalize: bool = False
@@ -289,6 +293,14 @@ class Config(Section):
     validation: ValidationConfig = ValidationConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
+
+    @property
+    def settled_algorithm(self) -> AlgorithmConfig:
+        """With nothing left to `auto`."""
+        importance = self.algorithm.importance
+        if importance.level == "auto":
+            importance = importance.model_copy(update={"level": "off" if self.trainer.mode == "sync" else "token"})
+        return self.algorithm.model_copy(update={"importance": importance})
 
     @property
     def max_sequence_tokens(self) -> int:

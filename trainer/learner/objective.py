@@ -76,7 +76,7 @@ class Objective:
             return aggregate(values, tokens.response, options.aggregation, self.totals)
 
         per_token, means = policy.loss, {**policy.metrics, "entropy": outputs.entropy}
-        if options.importance.level != "off":
+        if options.importance.level in ("token", "sequence"):
             sampler_log_probs = flatten((sample.sampler_log_probs for sample in samples), device)
             weights = importance_weights(tokens.old_log_probs, sampler_log_probs, tokens.response, options.importance)
             means["importance_weight"] = weights / self.mean_importance

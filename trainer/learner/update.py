@@ -46,7 +46,7 @@ class Learner:
         self.policy = policy
         self._reference = reference
         self._config = config
-        self._options = config.algorithm
+        self._options = config.settled_algorithm
         self._shape = ModelShape.read(ModelFiles(config.model.path).config)
         self._skipped_in_a_row = 0
 

@@ -2,52 +2,36 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from statistics import fmean
+from collections import defaultdict
+from dataclasses import replace
 
 from trainer.errors import RunError, Starved, Stopped
 from trainer.progress import Metrics, PoolState
-from trainer.rollout.environment import Environment
+from trainer.rollout.balance import Affinity
+from trainer.rollout.recipe import Assignment, Recipe
 from trainer.rollout.replicas import Replicas
-from trainer.rollout.sampler import Request, Sampling
+from trainer.rollout.sampler import NO_VERSION, Request
+from trainer.rollout.tally import filter_metrics, lag_metrics, starvation
 from trainer.seeds import derive_seed
 from trainer.stop import POLL_SECONDS, StopRequest
-from trainer.types import Group, Prompt, Trajectory
+from trainer.types import Group, Trajectory
 
 MIN_ASSUMED_PASS_RATE = 0.25
-"""Keeps at most four batches' worth of prompts in flight."""
+"""Keeps at most four prompts in flight for each that is wanted."""
 DRAIN_SECONDS = 10.0
 """How long a run that is ending waits for a sampler's unfinished tokens."""
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Assignment:
-    """What to sample for one ticket."""
-
-    prompt: Prompt
-    sampling: Sampling
-    samples: int
-    seed: int
-    with_greedy: bool = False
-
-
-@dataclass(frozen=True)
-class Recipe:
-    assignment_at: Callable[[int], Assignment]
-    environment: Environment
-    max_filtered_batches: int | None = None
-    """None keeps every group; a number is dynamic sampling."""
-
-
 class RolloutPool:
     """A batch is the first tickets that pass the filter, so it never depends on who finished first.
 
-    All that the pool knows is in its `PoolState`, which is current whenever `take` returns or raises.
+    Episodes run on between its calls, for as many batches ahead as the lag allows. All that the pool knows is in its
+    `PoolState`, which lacks only the tokens that are still with a sampler.
     """
 
     def __init__(self, recipe: Recipe, state: PoolState, replicas: Replicas, stop: StopRequest) -> None:
@@ -55,158 +39,190 @@ class RolloutPool:
         self._state = state
         self._replicas = replicas
         self._stop = stop
-        self._episodes: set[asyncio.Task[None]] = set()
+        self._version = NO_VERSION
+        """Of the weights that the episodes sample from; none while the pool is halted."""
+        self._step = NO_VERSION
+        """The version that will train on the next batch."""
+        self._episodes: dict[int, set[asyncio.Task[None]]] = defaultdict(set)
+        self._ending: set[asyncio.Task[None]] = set()
         self._failures: list[BaseException] = []
         self._verdicts: dict[int, bool] = {}
         """Whether each scored group of `admitted` passes, by ticket."""
+        self._passes = 0
         self._changed = asyncio.Event()
-        self._halting = False
 
-    async def take(self, count: int) -> tuple[list[Group], Metrics]:
-        state = self._state
-        self._halting = False
-        for group in state.admitted:
-            self._start(group)
-        try:
-            await self._fill(count)
-        except (Stopped, RunError, Starved):
-            # What was sampled is about to be saved, and a dead sampler must not prevent that.
-            try:
-                await asyncio.wait_for(self._halt(), DRAIN_SECONDS)
-            except (RunError, asyncio.TimeoutError) as error:
-                log.warning("Some unfinished responses are lost: %s", str(error) or "a sampler did not answer")
-            raise
-        await self._halt()
+    def go_on(self) -> None:
+        """With the samplers' new weights, which are also the ones that will train on the next batch."""
+        if self._version == self._replicas.version:
+            return
+        state, was_halted = self._state, self._version == NO_VERSION
+        self._version = self._step = self._replicas.version
+        earliest_use = self._step + (len(state.taken) == self._recipe.batch_groups)
+        for group in list(state.admitted):
+            if self._is_too_old(group, earliest_use):
+                self._start_again(group.ticket)
+            elif was_halted:
+                self._start(group)
+        self._admit()
+
+    async def take(self) -> tuple[list[Group], Metrics]:
+        self.go_on()
+        await self._fill()
+        state, recipe = self._state, self._recipe
+        if state.admitted and self._batches_ahead() == 1:
+            # The surplus would be too old for the batch after: it keeps its place and loses its tokens.
+            await self.halt()
+            state.admitted = []
         batch, filtered = state.taken, state.filtered
-        # Surplus groups would be stale after the update: they keep their place and lose their tokens.
-        state.taken, state.filtered, state.admitted = [], [], []
-        state.pass_rate = count / (count + len(filtered))
-        self._verdicts.clear()
-        return batch, self._filter_metrics(batch, filtered)
+        state.taken, state.filtered = [], []
+        state.pass_rate = len(batch) / (len(batch) + len(filtered))
+        metrics = filter_metrics(batch, filtered) if recipe.max_filtered_batches else {}
+        metrics |= lag_metrics(batch, self._step) if recipe.pace.max_lag else {}
+        self._step += 1
+        return batch, metrics
 
-    async def _fill(self, count: int) -> None:
-        while True:
-            self._stop.check()
-            if self._failures:
-                raise self._failures[0]
-            self._consume(count)
-            if len(self._state.taken) == count:
-                return
-            self._admit(count)
-            self._changed.clear()
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), POLL_SECONDS)
+    async def settle(self) -> None:
+        """Before the samplers give up their weights."""
+        if self._recipe.pace.finishes_first and self._batches_ahead() > 0:
+            await self._fill()
 
-    def _consume(self, count: int) -> None:
-        state, limit = self._state, self._recipe.max_filtered_batches
+    async def halt(self) -> None:
+        """Collects the tokens so far, then ends the episodes. One that was being graded is graded again."""
+        self._version = NO_VERSION
+        try:
+            await asyncio.wait_for(self._replicas.pause(), DRAIN_SECONDS)
+        except (RunError, asyncio.TimeoutError) as error:
+            # What was sampled may be about to be saved, and a dead sampler must not prevent that.
+            log.warning("Some unfinished responses are lost: %s", str(error) or "a sampler did not answer")
+        finally:
+            await self.abandon()
+
+    async def abandon(self) -> None:
+        self._version = NO_VERSION
+        for ticket in list(self._episodes):
+            self._cancel(ticket)
+        self._verdicts, self._passes = {}, 0
+        await asyncio.gather(*self._ending, return_exceptions=True)
+
+    async def _fill(self) -> None:
+        try:
+            while not self._consume():
+                self._admit()
+                self._changed.clear()
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), POLL_SECONDS)
+        except (Stopped, RunError, Starved):
+            await self.halt()
+            raise
+
+    def _consume(self) -> bool:
+        """Moves on through the judged tickets, and says whether the batch is full."""
+        self._stop.check()
+        if self._failures:
+            raise self._failures[0]
+        state, count, limit = self._state, self._recipe.batch_groups, self._recipe.max_filtered_batches
         while len(state.taken) < count:
             if limit is not None and len(state.filtered) >= limit * count:
-                raise Starved(_starvation(len(state.taken), count, state.filtered))
+                raise Starved(starvation(len(state.taken), count, state.filtered))
             if state.next_ticket not in self._verdicts:
-                return
+                return False
+            if self._is_too_old(state.admitted[0], self._step):
+                self._start_again(state.next_ticket)
+                return False
             group = state.admitted.pop(0)
             state.next_ticket += 1
-            if self._verdicts.pop(group.ticket):
+            if self._take_verdict(group.ticket):
                 state.taken.append(group)
             else:
                 state.filtered.append(group.trajectories[0].verdict.accuracy)
+        return True
 
-    def _admit(self, count: int) -> None:
-        """Keeps enough groups in flight to fill the batch at the measured pass rate."""
-        state = self._state
-        passed = len(state.taken) + sum(self._verdicts.values())
+    def _batches_ahead(self) -> int:
+        """How many batches, from the next one on, can use tokens that are sampled now."""
+        if self._version == NO_VERSION:
+            return 0
+        return min(self._version + self._recipe.pace.max_lag + 1, self._recipe.steps or 2**31) - self._step
+
+    def _admit(self) -> None:
+        """Keeps enough groups in flight to fill those batches at the measured pass rate."""
+        state, recipe = self._state, self._recipe
+        count, wanted = recipe.batch_groups, recipe.batch_groups * self._batches_ahead()
+        passed = len(state.taken) + self._passes
         seen = len(state.taken) + len(state.filtered) + len(self._verdicts)
-        rate = (passed + count * state.pass_rate) / (seen + count)
-        wanted = math.ceil((count - passed) / max(rate, MIN_ASSUMED_PASS_RATE))
-        for _ in range(wanted - (len(state.admitted) - len(self._verdicts))):
+        if seen - passed >= wanted * (recipe.max_filtered_batches or 1):
+            return
+        rate = max((passed + count * state.pass_rate) / (seen + count), MIN_ASSUMED_PASS_RATE)
+        for _ in range(math.ceil((wanted - passed) / rate) - (len(state.admitted) - len(self._verdicts))):
             ticket = state.next_ticket + len(state.admitted)
-            work = self._recipe.assignment_at(ticket)
-            start = Trajectory.start(work.prompt.token_ids)
-            group = Group(ticket, work.prompt.row, (start,) * work.samples, start if work.with_greedy else None)
-            state.admitted.append(group)
-            self._start(group)
+            state.admitted.append(recipe.assignment_at(ticket).empty_group(ticket))
+            self._start(state.admitted[-1])
+
+    def _is_too_old(self, group: Group, step: int) -> bool:
+        oldest = step - self._recipe.pace.max_lag
+        return any(episode.first_version < oldest for episode in group.episodes)
+
+    def _start_again(self, ticket: int) -> None:
+        self._cancel(ticket)
+        self._take_verdict(ticket)
+        group = self._recipe.assignment_at(ticket).empty_group(ticket)
+        self._state.admitted[ticket - self._state.next_ticket] = group
+        self._start(group)
 
     def _start(self, group: Group) -> None:
         self._judge(group)
+        work = self._recipe.assignment_at(group.ticket)
         for index, episode in enumerate(group.episodes):
             if episode.score is None:
-                task = asyncio.create_task(self._run_episode(group.ticket, index))
-                self._episodes.add(task)
-                task.add_done_callback(self._episode_ended)
+                task = asyncio.create_task(self._run_episode(work, group.ticket, index))
+                self._episodes[group.ticket].add(task)
+                task.add_done_callback(functools.partial(self._episode_ended, group.ticket))
 
-    def _episode_ended(self, task: asyncio.Task[None]) -> None:
-        self._episodes.discard(task)
-        if not task.cancelled() and (error := task.exception()) and not isinstance(error, Stopped):
+    def _cancel(self, ticket: int) -> None:
+        for task in self._episodes.pop(ticket, ()):
+            task.cancel()
+            self._ending.add(task)
+
+    def _episode_ended(self, ticket: int, task: asyncio.Task[None]) -> None:
+        self._ending.discard(task)
+        self._episodes[ticket].discard(task)
+        if not self._episodes[ticket]:
+            del self._episodes[ticket]
+            self._admit()
+        if not task.cancelled() and (error := task.exception()):
             self._failures.append(error)
             self._changed.set()
 
-    async def _run_episode(self, ticket: int, index: int) -> None:
-        work = self._recipe.assignment_at(ticket)
+    async def _run_episode(self, work: Assignment, ticket: int, index: int) -> None:
         sampling = work.sampling if index < work.samples else replace(work.sampling, temperature=0.0)
-        seed = derive_seed(work.seed, index)
-
-        saved: Trajectory | None = self._group(ticket).episodes[index]
-        if saved and not (saved.response_length and self._recipe.environment.can_resume(work.prompt)):
-            saved = None
+        seed, affinity, environment = derive_seed(work.seed, index), Affinity(ticket), self._recipe.environment
+        begun = self._state.admitted[ticket - self._state.next_ticket].episodes[index]
+        saved = begun if begun.response_length and environment.can_resume(work.prompt) else None
 
         async def generate(trajectory: Trajectory) -> Trajectory:
             nonlocal saved
-            trajectory, saved = saved or trajectory, None
+            trajectory, saved = (saved or trajectory).within(sampling.max_response_tokens), None
             self._record(ticket, index, trajectory)
             while trajectory.finish is None:
-                if self._halting:
-                    raise Stopped
                 room = sampling.max_response_tokens - trajectory.response_length
-                new = await self._replicas.generate(Request(trajectory.token_ids, room, sampling, seed))
+                new = await self._replicas.generate(Request(trajectory.token_ids, room, sampling, seed), affinity)
                 trajectory = trajectory.extended(new.token_ids, new.log_probs, new.version, new.finish)
                 self._record(ticket, index, trajectory)
             return trajectory
 
-        self._record(ticket, index, await self._recipe.environment(work.prompt, generate))
+        self._judge(self._record(ticket, index, await environment(work.prompt, generate)))
 
-    def _group(self, ticket: int) -> Group:
-        return self._state.admitted[ticket - self._state.next_ticket]
-
-    def _record(self, ticket: int, index: int, trajectory: Trajectory) -> None:
-        group = self._group(ticket).with_episode(index, trajectory)
-        self._state.admitted[ticket - self._state.next_ticket] = group
-        self._judge(group)
+    def _record(self, ticket: int, index: int, trajectory: Trajectory) -> Group:
+        groups, place = self._state.admitted, ticket - self._state.next_ticket
+        groups[place] = groups[place].with_episode(index, trajectory)
+        return groups[place]
 
     def _judge(self, group: Group) -> None:
         if group.is_scored:
-            accuracies = {trajectory.verdict.accuracy for trajectory in group.trajectories}
-            self._verdicts[group.ticket] = self._recipe.max_filtered_batches is None or len(accuracies) > 1
+            self._verdicts[group.ticket] = self._recipe.passes(group)
+            self._passes += self._verdicts[group.ticket]
             self._changed.set()
 
-    async def _halt(self) -> None:
-        """Collects the tokens so far, then ends the episodes. One that was being graded is graded again."""
-        self._halting = True
-        try:
-            await self._replicas.drain()
-        finally:
-            for task in self._episodes:
-                task.cancel()
-            await asyncio.gather(*self._episodes, return_exceptions=True)
-
-    def _filter_metrics(self, batch: list[Group], filtered: list[float]) -> Metrics:
-        if self._recipe.max_filtered_batches is None:
-            return {}
-        kept = [fmean(trajectory.verdict.accuracy for trajectory in group.trajectories) for group in batch]
-        right = sum(accuracy > 0 for accuracy in filtered)
-        return {
-            "train/num_gen_batches": 1 + len(filtered) / len(batch),
-            "train/groups_all_right": right,
-            "train/groups_all_wrong": len(filtered) - right,
-            "train/unfiltered_acc": fmean(kept + filtered),
-        }
-
-
-def _starvation(found: int, count: int, filtered: list[float]) -> str:
-    right = sum(accuracy > 0 for accuracy in filtered)
-    counts = {"all right": right, "all wrong": len(filtered) - right}
-    seen = " and ".join(f"{number} were {kind}" for kind, number in counts.items() if number)
-    advice = "use harder data" if 2 * right > len(filtered) else "check the reward and the response limit"
-    return (
-        f"dynamic sampling found only {found} of {count} groups whose accuracy varies; of those passed over, "
-        f"{seen}. Raise algorithm.max_filtered_batches, or {advice}"
-    )
+    def _take_verdict(self, ticket: int) -> bool:
+        passes = self._verdicts.pop(ticket, False)
+        self._passes -= passes
+        return passes

@@ -1,10 +1,13 @@
 """All the samplers as one: balances requests over them, and proves that they hold the newest weights."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from trainer.errors import RunError
+from trainer.rollout.balance import Affinity, assign
 from trainer.rollout.sampler import NO_VERSION, Completion, Receipt, Request, Sampler
 from trainer.stop import Heartbeat
 from trainer.weights import Route
@@ -15,7 +18,16 @@ SendWeights = Callable[[Mapping[int, Route]], Awaitable[dict[str, int]]]
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class _Order:
+    request: Request
+    affinity: Affinity
+    reply: asyncio.Future[Completion]
+
+
 class Replicas:
+    """From a `pause` to the next `publish`, `version` is none and requests wait."""
+
     def __init__(
         self,
         samplers: Sequence[Remote[Sampler]],
@@ -25,40 +37,69 @@ class Replicas:
     ) -> None:
         self.version = NO_VERSION
         self.tokens_generated = 0
+        self.share_devices = share_devices
         self._samplers = samplers
         self._routes = routes
-        self._share_devices = share_devices
         self._heartbeat = heartbeat
-        self._requests = [0] * len(samplers)
+        self._loads = [0] * len(samplers)
+        self._waiting: list[_Order] = []
 
-    async def generate(self, request: Request) -> Completion:
-        assert self.version != NO_VERSION
-        index = min(range(len(self._samplers)), key=self._requests.__getitem__)
-        self._requests[index] += 1
+    async def generate(self, request: Request, affinity: Affinity) -> Completion:
+        loop = asyncio.get_running_loop()
+        if not self._waiting:
+            # Requests that come in one turn of the event loop are placed together.
+            loop.call_soon(self._dispatch)
+        self._waiting.append(_Order(request, affinity, loop.create_future()))
+        return await self._waiting[-1].reply
+
+    def _dispatch(self) -> None:
+        if self.version == NO_VERSION or not self._waiting:
+            return
+        # The oldest tickets first, since the next batch waits for those.
+        orders = sorted((own for own in self._waiting if not own.reply.done()), key=lambda own: own.affinity.ticket)
+        self._waiting = []
+        for order, index in zip(orders, assign([order.affinity for order in orders], self._loads), strict=True):
+            self._loads[index] += 1
+            answer = asyncio.wrap_future(self._samplers[index].submit(Sampler.generate, order.request))
+            answer.add_done_callback(functools.partial(self._answered, order, index, self.version))
+
+    def _answered(self, order: _Order, index: int, version: int, answer: asyncio.Future[Completion]) -> None:
+        """A request counts until here even if its episode is gone, since it keeps its replica from an update."""
+        self._loads[index] -= 1
+        if answer.cancelled():
+            order.reply.cancel()
+            return
         try:
-            completion = await self._samplers[index].call(Sampler.generate, request)
-        finally:
-            self._requests[index] -= 1
-        self._require_version(self._samplers[index], completion.version, self.version)
+            completion = answer.result()
+            self._require_version(self._samplers[index], completion.version, version)
+        except Exception as error:  # noqa: BLE001 (its episode raises it)
+            if not order.reply.done():
+                order.reply.set_exception(error)
+            return
         if completion.token_ids and not self.tokens_generated:
             log.info("The first tokens are back.")
         self.tokens_generated += len(completion.token_ids)
         self._heartbeat.beat()
-        return completion
+        if not order.reply.done():
+            order.reply.set_result(completion)
 
-    async def drain(self) -> None:
+    async def pause(self) -> None:
         """Interrupts until no request is out; one that is still on its way misses the first interrupt."""
-        while any(self._requests):
-            await gather(sampler.call(Sampler.interrupt) for sampler in self._samplers)
+        self.version = NO_VERSION
+        while busy := [sampler for sampler, load in zip(self._samplers, self._loads, strict=True) if load]:
+            await gather(sampler.call(Sampler.interrupt) for sampler in busy)
             await asyncio.sleep(0.01)
+        # The episodes get a turn in which to keep their tokens.
+        await asyncio.sleep(0)
 
     async def make_room(self) -> None:
         """For the learner, where it shares their devices."""
-        if self._share_devices:
-            self.version = NO_VERSION
+        if self.share_devices:
+            await self.pause()
             await gather(sampler.call(Sampler.sleep) for sampler in self._samplers)
 
     async def publish(self, version: int, send_weights: SendWeights) -> None:
+        await self.pause()
         await gather(sampler.call(Sampler.begin_update) for sampler in self._samplers)
         checksums = await send_weights(self._routes)
         names = list(checksums)
@@ -67,6 +108,7 @@ class Replicas:
             self._require_version(sampler, receipt.version, version)
             self._require_checksums(sampler, receipt, checksums)
         self.version = version
+        asyncio.get_running_loop().call_soon(self._dispatch)
 
     @staticmethod
     def _require_version(sampler: Remote[Sampler], found: int, wanted: int) -> None:

@@ -20,6 +20,7 @@ from trainer.backends.team import SAMPLERS
 from trainer.errors import RunError
 from trainer.inputs import load_inputs
 from trainer.rendezvous import Rendezvous
+from trainer.rollout.balance import Affinity
 from trainer.rollout.replicas import Replicas
 from trainer.rollout.routes import BroadcastRoute, HostRoute, SharedRoute
 from trainer.rollout.sampler import Request, Sampler, Sampling
@@ -56,9 +57,12 @@ class Bench:
 
         self.run(self.replicas.publish(version, send))
 
+    def ask(self, request):
+        return self.replicas.generate(request, Affinity(0))
+
     def generate(self, *requests):
         async def together():
-            return await asyncio.gather(*map(self.replicas.generate, requests))
+            return await asyncio.gather(*map(self.ask, requests))
 
         return self.run(together())
 
@@ -202,13 +206,15 @@ def test_an_interrupt_returns_the_tokens_so_far_and_generation_goes_on_from_them
 
     async def interrupted():
         """A short request that is sent after the long ones shows when those have tokens."""
-        long = [asyncio.ensure_future(bench.replicas.generate(request(seed, 1900, [7, 8]))) for seed in range(3)]
+        long = [asyncio.ensure_future(bench.ask(request(seed, 1900, [7, 8]))) for seed in range(3)]
         await asyncio.sleep(0)
-        await bench.replicas.generate(request(9, 5, [7, 8]))
-        await bench.replicas.drain()
+        await bench.ask(request(9, 5, [7, 8]))
+        await bench.replicas.pause()
         return await asyncio.gather(*long)
 
-    for seed, part in enumerate(bench.run(interrupted())):
+    parts = bench.run(interrupted())
+    bench.publish(model)
+    for seed, part in enumerate(parts):
         assert part.finish is None and 0 < len(part.token_ids) < 1900
         np.testing.assert_allclose(part.log_probs, plain_log_probs(model, [7, 8], part), atol=bench.tolerance)
         (rest,) = bench.generate(request(seed, 4, [7, 8, *part.token_ids]))

@@ -1,20 +1,17 @@
 """Stopping and going on, in this process, where the moment of the stop can be chosen."""
 
-import contextlib
-import itertools
 import json
-import time
 
 import pytest
 
 from tests.support.models import save_tiny_model
+from tests.support.stopping import stopped, train_through_stops
 from tests.support.task import Task, checkpoint_names, metrics_of, results_of, rows_of, weights_of
 from trainer.backends.decoding import Decoder
 from trainer.backends.fsdp import FsdpEngine
 from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.state import read_progress
-from trainer.errors import BadInput, Stopped
-from trainer.stop import StopRequest
+from trainer.errors import BadInput
 
 HARD = (
     "trainer={steps: 4, prompts_per_update: 2, epochs_per_step: 2, max_tokens_per_device: 80}",
@@ -22,31 +19,6 @@ HARD = (
     "algorithm={dynamic_sampling: true, clip_low: 0.02, clip_high: 0.02, kl: {coefficient: 0.1, target: 1}}",
 )
 """Ten prompts in batches of four, shuffled and filtered, with every kind of state that a run can have."""
-
-
-@contextlib.contextmanager
-def stop_at(owner, method, call):
-    """Asks for a stop during that call of the method, and holds the caller until the controller has heard."""
-    stop, calls, original = StopRequest(), itertools.count(1), getattr(owner, method)
-
-    def counting(self, *arguments):
-        if next(calls) == call:
-            stop.set("a test's request")
-            if isinstance(self, FsdpEngine):
-                assert self._interrupted.wait(30)
-            else:
-                time.sleep(0.25)
-        return original(self, *arguments)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, method, counting)
-        yield stop
-
-
-def stopped(task, owner, method, call, *overrides, **options):
-    with stop_at(owner, method, call) as stop, pytest.raises(Stopped):
-        task.train(*overrides, stop=stop, **options)
-    return task.run()
 
 
 @pytest.fixture(scope="module")
@@ -68,12 +40,7 @@ def unbroken(tmp_path_factory, tiny_model):
     ids=lambda value: str(getattr(value, "__name__", value)),
 )
 def test_a_run_that_is_stopped_over_and_over_ends_bit_for_bit_as_an_unbroken_one(task, unbroken, owner, method, call):
-    for stops in itertools.count():
-        with stop_at(owner, method, call) as stop, contextlib.suppress(Stopped):
-            run = task.train(*HARD, task.validation, stop=stop)
-            break
-        assert stops < 60
-    assert stops >= 2
+    run = train_through_stops(task, owner, method, call, *HARD, task.validation)
     assert weights_of(run) == weights_of(unbroken)
     assert results_of(run) == results_of(unbroken)
     assert rows_of(run) == rows_of(unbroken)

@@ -26,8 +26,9 @@ def passes(monkeypatch):
     """The number of samples in each pass, by its kind."""
     seen = {"forward": [], "forward_backward": []}
     for name, sizes in seen.items():
+        original = getattr(FsdpEngine, name)
 
-        def counting(self, micro_batches, *loss, original=getattr(FsdpEngine, name), sizes=sizes):
+        def counting(self, micro_batches, *loss, original=original, sizes=sizes):
             sizes.append(sum(map(len, micro_batches)))
             return original(self, micro_batches, *loss)
 

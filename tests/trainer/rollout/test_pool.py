@@ -1,8 +1,10 @@
 """The pool over a scripted sampler, so that any order of finishing and any moment of stopping can be tried."""
 
 import asyncio
+import itertools
 import random
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 import pytest
@@ -13,9 +15,10 @@ from trainer.checkpoint.state import encode_progress, read_progress
 from trainer.errors import RewardError, Starved, Stopped
 from trainer.progress import Progress
 from trainer.rollout import pool as pool_module
-from trainer.rollout.pool import Assignment, Recipe, RolloutPool
+from trainer.rollout.pool import RolloutPool
+from trainer.rollout.recipe import Assignment, Pace, Recipe
 from trainer.rollout.replicas import Replicas
-from trainer.rollout.sampler import Completion, Sampling
+from trainer.rollout.sampler import Completion, Receipt, Sampling
 from trainer.seeds import derive_seed
 from trainer.stop import Heartbeat, StopRequest
 from trainer.types import Prompt, Score, Trajectory
@@ -27,8 +30,16 @@ class ScriptedSampler:
 
     def __init__(self, pace, on_token):
         self.pace, self.on_token, self.version, self.interrupts = pace, on_token, 0, 0
+        self.running = 0
 
     async def generate(self, request):
+        self.running += 1
+        try:
+            return await self.decode(request)
+        finally:
+            self.running -= 1
+
+    async def decode(self, request):
         tokens, interrupts = [], self.interrupts
         while len(tokens) < request.max_new_tokens and tokens[-1:] != [0]:
             for _ in range(self.pace.randrange(12)):
@@ -41,6 +52,15 @@ class ScriptedSampler:
 
     async def interrupt(self):
         self.interrupts += 1
+
+    async def sleep(self):
+        assert not self.running
+
+    begin_update = sleep
+
+    async def finish_update(self, version, witnesses):
+        self.version = version
+        return Receipt(version, {"weight": [0]})
 
 
 def recipe(accuracy, max_filtered_batches=None, with_greedy=False):
@@ -56,19 +76,44 @@ def recipe(accuracy, max_filtered_batches=None, with_greedy=False):
         prompt = Prompt(ticket % 10, np.array([9], np.int32), "", "", {})
         return Assignment(prompt, Sampling(7, 1.0), 3, ticket, with_greedy)
 
-    return Recipe(assignment_at, environment, max_filtered_batches)
+    return Recipe(assignment_at, environment, 4, 3, max_filtered_batches=max_filtered_batches)
 
 
 def parity(prompt, trajectory):
     return float(trajectory.response_ids[0] % 2) if prompt.row % 2 else 1.0
 
 
-def sample_batches(recipe, folder=None, pace_seed=0, stops=(), steps=3):
-    """Stops after each of these counts of tokens, and goes on from the saved state. Also counts the tokens."""
+def sample_batches(recipe, folder=None, pace_seed=0, stops=(), is_shared=False):
+    """As the loop does. Stops after each of these counts of tokens, and goes on from the saved state.
+
+    Also counts the tokens.
+    """
+
+    async def no_weights(routes):
+        return {"weight": 0}
+
+    async def attempt(progress, batches, stop, on_token):
+        pace = random.Random(pace_seed)
+        samplers = [await create(ThreadWorker("sampler"), "sampler", ScriptedSampler, pace, on_token) for _ in range(2)]
+        replicas = Replicas(samplers, {}, is_shared, Heartbeat(None))
+        pool = RolloutPool(recipe, progress.pool, replicas, stop)
+        try:
+            while len(batches) < recipe.steps:
+                await pool.settle()
+                await replicas.publish(len(batches), no_weights)
+                batches.append(await pool.take())
+                if is_shared:
+                    await pool.settle()
+                    await replicas.make_room()
+                for _ in range(pace.randrange(150)):
+                    await asyncio.sleep(0)
+                    stop.check()
+        finally:
+            await pool.halt()
 
     async def run():
         progress, batches, pending, made = Progress("id", "", 1), [], sorted(stops), [0]
-        while len(batches) < steps:
+        while len(batches) < recipe.steps:
             stop = StopRequest()
 
             def on_token(stop=stop):
@@ -77,14 +122,8 @@ def sample_batches(recipe, folder=None, pace_seed=0, stops=(), steps=3):
                     pending.pop(0)
                     stop.set("a test's request")
 
-            sampler = ScriptedSampler(random.Random(pace_seed), on_token)
-            remote = await create(ThreadWorker("sampler"), "sampler", lambda sampler=sampler: sampler)
-            replicas = Replicas([remote], {}, False, Heartbeat(None))
-            pool = RolloutPool(recipe, progress.pool, replicas, stop)
             try:
-                while len(batches) < steps:
-                    sampler.version = replicas.version = len(batches)
-                    batches.append(await pool.take(4))
+                await attempt(progress, batches, stop, on_token)
             except Stopped:
                 for name, contents in encode_progress(progress).items():
                     (folder / name).write_bytes(contents)
@@ -150,3 +189,67 @@ def test_a_failed_episode_is_raised():
 
     with pytest.raises(RewardError, match="no verdict"):
         sample_batches(recipe(broken))
+
+
+LAGGING = [Pace(1, finishes_first=True), Pace(1), Pace(3)]
+
+
+def versions_of(groups):
+    return {int(version) for group in groups for own in group.episodes for version in own.versions[own.loss_mask]}
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(
+    st.sampled_from(LAGGING),
+    st.booleans(),
+    st.booleans(),
+    st.integers(0, 1000),
+    st.lists(st.integers(1, 500), max_size=5),
+)
+def test_with_lag_no_prompt_is_lost_or_repeated_and_no_token_is_too_old(
+    tmp_path_factory, pace, filters, is_shared, seed, stops
+):
+    """Only rows 1, 4 and 7 pass the filter, and they always do."""
+    serial = itertools.count()
+    own = recipe(lambda prompt, trajectory: next(serial) if prompt.row % 3 == 1 else 1, 10 if filters else None)
+    own = replace(own, pace=pace, steps=5)
+    batches, tokens = sample_batches(own, tmp_path_factory.mktemp("state"), seed, stops, is_shared)
+    wanted = [ticket for ticket in range(100) if not filters or ticket % 10 % 3 == 1][:20]
+    assert [group.ticket for groups, _ in batches for group in groups] == wanted
+    for step, (groups, metrics) in enumerate(batches):
+        assert max(versions_of(groups)) <= step
+        assert metrics["training/off_policy/lag_max"] == step - min(versions_of(groups)) <= pace.max_lag
+        for group in groups:
+            for sample, own in enumerate(group.trajectories):
+                seed = derive_seed(group.ticket, sample)
+                drawn = [derive_seed(seed, at, int(own.versions[at])) % 6 for at in range(1, len(own.token_ids))]
+                assert own.response_ids.tolist() == drawn
+    if not filters:
+        assert tokens == sum(own.response_length for groups, _ in batches for g in groups for own in g.trajectories)
+
+
+@pytest.mark.parametrize("filters", [None, 10])
+def test_one_step_off_samples_each_batch_with_the_weights_before_however_the_devices_are_split(filters):
+    own = replace(recipe(parity, filters), pace=LAGGING[0], steps=4)
+    batches, _ = sample_batches(own)
+    assert [versions_of(groups) for groups, _ in batches] == [{0}, {0}, {1}, {2}]
+    for seed in range(1, 6):
+        assert summary(sample_batches(own, pace_seed=seed, is_shared=seed % 2)[0]) == summary(batches)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_in_async_responses_go_on_across_updates(is_shared):
+    batches, _ = sample_batches(replace(recipe(parity), pace=Pace(2), steps=8), is_shared=is_shared)
+    mixed = [len(set(own.versions[1:])) > 1 for groups, _ in batches for g in groups for own in g.trajectories]
+    assert any(mixed)
+    assert fmean(mixed) == pytest.approx(fmean(m["training/off_policy/continued_share"] for _, m in batches))
+
+
+def test_an_episode_that_cannot_resume_starts_again_only_after_a_stop(tmp_path):
+    own = replace(recipe(parity), pace=Pace(2))
+    own.environment.can_resume = lambda prompt: False
+    for stops in ((), (60,)):
+        batches, tokens = sample_batches(own, tmp_path, stops=stops)
+        kept = sum(own.response_length for groups, _ in batches for group in groups for own in group.trajectories)
+        assert [group.ticket for groups, _ in batches for group in groups] == list(range(12))
+        assert (tokens > kept) == bool(stops)

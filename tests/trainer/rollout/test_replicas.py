@@ -13,6 +13,7 @@ from trainer.backends import team
 from trainer.backends.fsdp import FsdpEngine
 from trainer.backends.torch_sampler import TorchSampler
 from trainer.errors import RunError
+from trainer.rollout.balance import Affinity
 from trainer.rollout.replicas import Replicas
 from trainer.rollout.sampler import Completion, Request, Sampling
 from trainer.stop import Heartbeat
@@ -85,9 +86,9 @@ def test_requests_go_to_the_replica_with_the_fewest():
         samplers = [await create(ThreadWorker("sampler"), "sampler", Counting, delay) for delay in (0.3, 0)]
         replicas, request = Replicas(samplers, {}, False, Heartbeat(None)), Request(np.zeros(1), 1, Sampling(1, 1.0), 0)
         replicas.version = 0
-        together = [asyncio.ensure_future(replicas.generate(request)) for _ in range(4)]
+        together = [asyncio.ensure_future(replicas.generate(request, Affinity(ticket))) for ticket in range(4)]
         await asyncio.wait(together[1::2])
-        later = await replicas.generate(request)
+        later = await replicas.generate(request, Affinity(4))
         return [completion.token_ids[0] for completion in (*await asyncio.gather(*together), later)]
 
     assert asyncio.run(run()) == [1, 0, 1, 0, 0]

@@ -1,0 +1,68 @@
+"""Whole runs in the two modes with lag."""
+
+import subprocess
+from statistics import fmean
+
+import pytest
+
+from tests.support.stopping import train_through_stops
+from tests.support.task import ROOT, metrics_of, rows_of, succeeded
+from trainer.backends.decoding import Decoder
+from trainer.backends.fsdp import FsdpEngine
+
+MODES = {"one_step_off": 1, "async": 2}
+LEARNING = ("trainer.steps=14", "rollout.samples_per_prompt=8", "data.shuffle=false")
+
+
+def lags(run):
+    return [line["training/off_policy/lag_max"] for line in metrics_of(run) if line["step"]]
+
+
+def assert_learns(run, mode):
+    lines = [line for line in metrics_of(run) if line["step"]]
+    rewards = [line["critic/score/mean"] for line in lines]
+    assert fmean(rewards[-2:]) > fmean(rewards[:2]) + 0.25
+    assert [row for step in rows_of(run) for row in step[::8]] == [ticket % 10 for ticket in range(14 * 4)]
+    assert 0 < max(lags(run)) <= MODES[mode]
+    for line in lines:
+        has_lag = line["training/off_policy/lag_max"] > 0
+        assert (line["training/rollout_log_probs_diff_max"] > 1e-4) == has_lag
+        assert (line["actor/importance_weight"] != pytest.approx(1, abs=1e-5)) == has_lag
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_reward_rises_on_a_shared_device(task, mode):
+    run = task.train(f"trainer.mode={mode}", "rollout.max_concurrent_responses=24", *LEARNING)
+    assert_learns(run, mode)
+    assert any(line["training/off_policy/continued_share"] for line in metrics_of(run)) == (mode == "async")
+
+
+@pytest.mark.slow
+@pytest.mark.vllm
+@pytest.mark.parametrize("mode", MODES)
+def test_the_reward_rises_with_vllm_on_a_device_of_its_own(task, mode):
+    settings = (f"trainer.mode={mode}", "rollout={engine: vllm, devices: 1}", task.validation, *LEARNING)
+    succeeded(subprocess.run(task.train_command(*settings, "--devices=2"), capture_output=True, text=True, cwd=ROOT))
+    assert_learns(task.run(), mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("owner", "method", "call"),
+    [(Decoder, "advance", 12), pytest.param(FsdpEngine, "step", 3, marks=pytest.mark.slow)],
+    ids=["sampling", "training"],
+)
+def test_stops_lose_no_prompt_and_never_break_the_bound(task, mode, owner, method, call):
+    """With dynamic sampling, under which only the even rows pass."""
+    (task.folder / "even.py").write_text(
+        "import random\n\ndef score(ground_truth):\n    return 1.0 if int(ground_truth) % 4 else random.random()\n"
+    )
+    settings = (
+        f"trainer={{mode: {mode}, steps: 4, prompts_per_update: 2}}",
+        f"reward.function={task.folder}/even.py:score",
+        *("algorithm.dynamic_sampling=true", "data.shuffle=false", task.validation),
+    )
+    run = train_through_stops(task, owner, method, call, *settings)
+    assert [row for step in rows_of(run) for row in step[::4]] == [2 * n % 10 for n in range(16)]
+    assert 0 < max(lags(run)) <= MODES[mode]
+    assert ["val-core/held/acc/mean@2" in line for line in metrics_of(run)] == [True, False, True, False, True]
