@@ -73,9 +73,8 @@ async def train(
             trackers = stack.enter_context(open_trackers(tracked))
             journal = stack.enter_context(contextlib.closing(Journal(config.logging, staging, inputs, trackers, steps)))
             saver = Saver(config, staging, team.policy, machines.platform.compute_dtype, progress, checkpoint)
-            pool = RolloutPool(
-                _recipe(config, inputs, environments.training, steps), progress.pool, team.replicas, stop
-            )
+            recipe = _recipe(config, inputs, environments.training, steps)
+            pool = RolloutPool(recipe, progress.pool, team.replicas, stop)
             learner = Learner(config, team.policy, team.reference)
             validator = Validator(config, inputs, environments.validation, team.replicas, stop)
             devices = machines.nodes * machines.devices_per_node

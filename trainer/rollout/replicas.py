@@ -1,6 +1,7 @@
 """All the samplers as one: balances requests over them, and proves that they hold the newest weights."""
 
 import asyncio
+import contextlib
 import functools
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -12,6 +13,8 @@ from trainer.rollout.sampler import NO_VERSION, Completion, Receipt, Request, Sa
 from trainer.stop import Heartbeat
 from trainer.weights import Route
 from trainer.workers import Remote, gather
+
+REPEAT_SECONDS = 0.01
 
 SendWeights = Callable[[Mapping[int, Route]], Awaitable[dict[str, int]]]
 
@@ -43,6 +46,7 @@ class Replicas:
         self._heartbeat = heartbeat
         self._loads = [0] * len(samplers)
         self._waiting: list[_Order] = []
+        self._answer_came = asyncio.Event()
 
     async def generate(self, request: Request, affinity: Affinity) -> Completion:
         loop = asyncio.get_running_loop()
@@ -66,6 +70,7 @@ class Replicas:
     def _answered(self, order: _Order, index: int, version: int, answer: asyncio.Future[Completion]) -> None:
         """A request counts until here even if its episode is gone, since it keeps its replica from an update."""
         self._loads[index] -= 1
+        self._answer_came.set()
         if answer.cancelled():
             order.reply.cancel()
             return
@@ -88,9 +93,15 @@ class Replicas:
         self.version = NO_VERSION
         while busy := [sampler for sampler, load in zip(self._samplers, self._loads, strict=True) if load]:
             await gather(sampler.call(Sampler.interrupt) for sampler in busy)
-            await asyncio.sleep(0.01)
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._until_idle(), REPEAT_SECONDS)
         # The episodes get a turn in which to keep their tokens.
         await asyncio.sleep(0)
+
+    async def _until_idle(self) -> None:
+        while any(self._loads):
+            self._answer_came.clear()
+            await self._answer_came.wait()
 
     async def make_room(self) -> None:
         """For the learner, where it shares their devices."""
