@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -34,12 +35,17 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
-    token_ids: list[int]
+    token_ids: Sequence[int]
     """With the end token, if one was sampled."""
-    log_probs: list[float]
+    log_probs: Sequence[float]
     version: int
     finish: Finish | None
     """None after an interrupt."""
+
+    def __post_init__(self) -> None:
+        """Packed here, in the sampler's process: as lists, each token would cost the one controller its time."""
+        object.__setattr__(self, "token_ids", array("i", self.token_ids))
+        object.__setattr__(self, "log_probs", array("f", self.log_probs))
 
 
 @dataclass(frozen=True)

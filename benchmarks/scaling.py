@@ -1,0 +1,165 @@
+"""Simulates the three modes on many devices: the real loop, pool, balancer and learner over timed stand-ins.
+
+python benchmarks/scaling.py [--cases DEVICESxPROMPTS ...]
+
+`scaling_devices.py` has the cost model. Every mode samples the same responses, and is timed after it has settled.
+"""
+
+import argparse
+import gc
+import json
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import NormalDist
+from types import SimpleNamespace
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import numpy as np
+import torch
+
+from benchmarks.scaling_devices import MODEL, Clock, SkippingLoop, TimedEngine, TimedSampler
+from trainer.config import Config
+from trainer.learner.ranks import Ranks
+from trainer.learner.update import Learner
+from trainer.loop import Loop
+from trainer.progress import Metrics, Progress
+from trainer.rollout.environment import Generate
+from trainer.rollout.pool import RolloutPool
+from trainer.rollout.recipe import Assignment, Pace, Recipe
+from trainer.rollout.replicas import Replicas
+from trainer.rollout.sampler import Request, Sampling
+from trainer.seeds import derive_seed
+from trainer.stop import Heartbeat, StopRequest
+from trainer.types import Prompt, Score, Trajectory
+from trainer.workers import Remote, ThreadWorker
+
+SAMPLES, PROMPT_TOKENS, MAX_RESPONSE_TOKENS = 16, 200, 8192
+MEDIAN_TOKENS, SPREAD_BY_PROMPT, SPREAD_BY_SAMPLE = 900, 0.7, 0.6
+"""Of a log-normal length."""
+MAX_LAG, UPDATES = 3, 2
+SETTLING_STEPS, TIMED_STEPS = 3, 4
+
+
+def length_of(request: Request) -> int:
+    by_prompt, by_sample = (
+        NormalDist().inv_cdf((seed % 2**20 + 0.5) / 2**20)
+        for seed in (derive_seed(int(request.token_ids[0])), request.seed)
+    )
+    length = MEDIAN_TOKENS * np.exp(SPREAD_BY_PROMPT * by_prompt + SPREAD_BY_SAMPLE * by_sample)
+    return int(min(length + 1, MAX_RESPONSE_TOKENS))
+
+
+class ByLength:
+    """An environment whose rewards all differ, so that the learner is spared nothing."""
+
+    async def __call__(self, prompt: Prompt, generate: Generate) -> Trajectory:
+        trajectory = await generate(Trajectory.start(prompt.token_ids))
+        return replace(trajectory, score=Score(trajectory.response_length**0.5))
+
+    def can_resume(self, prompt: Prompt) -> bool:
+        return True
+
+
+def assignment_at(ticket: int) -> Assignment:
+    prompt = Prompt(ticket, np.full(PROMPT_TOKENS, ticket, np.int32), None, "", {})
+    return Assignment(prompt, Sampling(MAX_RESPONSE_TOKENS, 1.0), SAMPLES, ticket)
+
+
+class Enough(Exception):
+    """A run is cut off in full flow, since its last steps sample nothing ahead."""
+
+
+@dataclass(frozen=True)
+class Step:
+    seconds: float
+    controller_seconds: float
+
+
+async def simulate(config: Config, devices: int, clock: Clock) -> Step:
+    def remote(device: object) -> Remote[Any]:
+        worker = ThreadWorker("stand-in")
+        worker._host._objects["device"] = device
+        return Remote(worker, "device")
+
+    async def nothing(*arguments: object) -> None:
+        return None
+
+    marks = []
+
+    def write_step(step: int, metrics: Metrics) -> None:
+        marks.append((clock.now(), clock.controller_seconds()))
+        if step == SETTLING_STEPS + TIMED_STEPS:
+            raise Enough
+
+    is_shared, stop, progress = config.rollout.devices == "shared", StopRequest(), Progress("", "", 100)
+    sampling = devices if is_shared else config.rollout.devices
+    samplers = [remote(TimedSampler(clock, PROMPT_TOKENS, length_of)) for _ in range(sampling)]
+    engines = [remote(TimedEngine(clock)) for _ in range(devices if is_shared else devices - sampling)]
+    replicas = Replicas(samplers, {}, is_shared, Heartbeat(None))
+    recipe = Recipe(assignment_at, ByLength(), config.trainer.prompts_per_step, pace=Pace.of(config))
+    pool = RolloutPool(recipe, progress.pool, replicas, stop)
+    learner = Learner(config, Ranks(engines, config.trainer.max_tokens_per_device), None)
+    journal = SimpleNamespace(write_step=write_step, write_rollouts=lambda step, groups: None)
+    saver = SimpleNamespace(save_if_due=nothing)
+    try:
+        await Loop(config, 100, devices, progress, pool, replicas, learner, None, journal, saver, stop, Path()).run()
+    except Enough:
+        await replicas.pause()
+    return Step(*(np.subtract(marks[-1], marks[SETTLING_STEPS - 1]) / TIMED_STEPS))
+
+
+def measure(model: str, devices: int, prompts: int, mode: str, sampling: int | str) -> Step:
+    config = Config.model_validate(
+        {
+            "model": {"path": model},
+            "data": {"train": "unread.jsonl"},
+            "rollout": {"devices": sampling, "max_response_tokens": MAX_RESPONSE_TOKENS},
+            "trainer": {
+                "mode": mode,
+                "max_lag": MAX_LAG,
+                "prompts_per_step": prompts,
+                "prompts_per_update": prompts // UPDATES,
+            },
+        }
+    )
+    clock = Clock()
+    loop = SkippingLoop(clock)
+    try:
+        return loop.run_until_complete(simulate(config, devices, clock))
+    finally:
+        loop.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cases", nargs="+", default=["8x8", "8x64", "64x64", "64x128", "64x512", "1024x512"])
+    parser.add_argument("--eighths", nargs="+", type=int, default=[4, 5], help="the samplers' shares to try")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    # As the trainer does after its imports.
+    gc.freeze()
+    with tempfile.TemporaryDirectory() as model:
+        Path(model, "config.json").write_text(json.dumps(MODEL))
+        for case in options.cases:
+            devices, prompts = map(int, case.split("x"))
+            splits = [devices * eighths // 8 for eighths in options.eighths]
+            print(f"{devices} devices, {prompts} x {SAMPLES} responses (simulated)")
+            layouts = [("sync", "shared"), *(("one_step_off", n) for n in splits)]
+            for mode, sampling in (*layouts, ("async", "shared"), *(("async", n) for n in splits)):
+                step = measure(model, devices, prompts, mode, sampling)
+                if mode == "sync":
+                    baseline = step
+                print(
+                    f"  {mode:12} samplers' devices: {sampling:6}  {step.seconds:6.1f} s a step"
+                    f"  {baseline.seconds / step.seconds:4.2f} x sync"
+                    f"  controller {step.controller_seconds:5.2f} s, {step.controller_seconds / step.seconds:4.1%}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
