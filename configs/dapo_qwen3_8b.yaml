@@ -18,7 +18,9 @@ trainer:
   steps: 100
   prompts_per_step: 16
   prompts_per_update: 1
-  max_tokens_per_device: 22528
+  # Two devices share each sequence of up to 22,528 tokens.
+  sequence_parallel: 2
+  max_tokens_per_device: 11264
 algorithm:
   advantage: grpo
   loss: ppo_clip

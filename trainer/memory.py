@@ -15,7 +15,10 @@ OWN_MEMORY_UTILIZATION = 0.9
 PROCESS_BYTES = 3 * 2**29
 """An allowance for what no allocator counts: a process's context, kernels and communicators."""
 
-_PASS = "lower trainer.max_tokens_per_device, set trainer.gradient_checkpointing or trainer.offload, or add devices"
+_PASS = (
+    "lower trainer.max_tokens_per_device (with a higher trainer.sequence_parallel, if a sequence needs it), "
+    "set trainer.gradient_checkpointing or trainer.offload, or add devices"
+)
 _STATE = "add devices, or raise trainer.shard_devices"
 _BESIDE = "lower rollout.vllm.gpu_memory_utilization, or set trainer.offload=all"
 _PHASES = {

@@ -28,9 +28,14 @@ def model_faults(config: Config, files: ModelFiles) -> Iterator[str]:
             f"rollout.max_response_tokens: with data.max_prompt_tokens a sequence can have {longest} tokens, "
             f"and the model has {positions} positions; lower one of them"
         )
-    heads, split = settings.get("num_attention_heads") or 0, config.rollout.tensor_parallel
-    if heads % split:
-        yield f"rollout.tensor_parallel: {split} does not divide the model's {heads} attention heads"
+    heads = settings.get("num_attention_heads") or settings.get("n_head") or 0
+    splits = {
+        "rollout.tensor_parallel": config.rollout.tensor_parallel,
+        "trainer.sequence_parallel": config.trainer.sequence_parallel,
+    }
+    for key, split in splits.items():
+        if heads % split:
+            yield f"{key}: {split} does not divide the model's {heads} attention heads"
 
 
 def _architecture_faults(settings: dict[str, Any], longest: int) -> Iterator[str]:

@@ -47,8 +47,10 @@ def place(config: Config, platform: Platform, nodes: int, devices_per_node: int)
     if rollout.engine == "torch" and rollout.vllm:
         faults.add("rollout.vllm: does nothing with rollout.engine=torch; remove it, or set it to null")
     own, learner = slots[-count:], slots if rollout.devices == "shared" else slots[:-count]
-    if len(learner) % (shard := config.trainer.shard_devices or 1):
-        faults.add(f"trainer.shard_devices: {shard} does not divide the learner's {len(learner)} devices")
+    sizes = {"shard_devices": config.trainer.shard_devices or 1, "sequence_parallel": config.trainer.sequence_parallel}
+    for key, size in sizes.items():
+        if len(learner) % size:
+            faults.add(f"trainer.{key}: {size} does not divide the learner's {len(learner)} devices")
     if config.trainer.liger and not platform.is_accelerator:
         faults.add("trainer.liger: Liger's kernels need an accelerator; set it to false")
     faults.raise_any()

@@ -1,6 +1,7 @@
 """A Hugging Face causal model that runs on packed rows, with attention that the caller supplies."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -18,6 +19,8 @@ ATTENTION = "baton"
 
 Attend = Callable[[Hashable, Tensor, Tensor, Tensor, float], Tensor]
 """Takes the layer, its query, key and value as [tokens, heads, head size], and the scale."""
+Around = Callable[[Attend, Hashable, Tensor, Tensor, Tensor, float], Tensor]
+"""Calls an `Attend` on other tensors. It stands apart, since a recomputed layer repeats it but not the attention."""
 
 
 def _attention(
@@ -29,7 +32,9 @@ def _attention(
         if kwargs.get(name) is not None:
             raise NotImplementedError(f"its attention has {feature}")
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
-    output = kwargs["baton_attend"](id(module), *(tensor[0].transpose(0, 1) for tensor in (query, key, value)), scale)
+    attend, around = kwargs["baton_attend"], kwargs["baton_around"]
+    attend = partial(around, attend) if around else attend
+    output = attend(id(module), *(tensor[0].transpose(0, 1) for tensor in (query, key, value)), scale)
     return output[None], None
 
 
@@ -75,9 +80,15 @@ def named_weights(lm: nn.Module) -> dict[str, Tensor]:
     return dict(first_names.values())
 
 
-def hidden_states(lm: Any, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+def hidden_states(
+    lm: Any, token_ids: Tensor, positions: Tensor, attend: Attend, around: Around | None = None
+) -> Tensor:
     outputs = lm.base_model(
-        input_ids=token_ids[None], position_ids=positions[None], use_cache=False, baton_attend=attend
+        input_ids=token_ids[None],
+        position_ids=positions[None],
+        use_cache=False,
+        baton_attend=attend,
+        baton_around=around,
     )
     hidden: Tensor = outputs[0][0]
     return hidden

@@ -86,9 +86,9 @@ class FsdpEngine:
         return self._seat.platform.compiles_by_default and not obstacle
 
     def _shard(self, trainable: bool) -> PackedPolicy:
-        platform = self._seat.platform
+        platform, rows = self._seat.platform, self._seat.rows(self._config.trainer.sequence_parallel)
         # In its stored precision the model is only mapped into memory, and a layer at a time is made whole.
-        policy = PackedPolicy(load_causal_lm(self._config.model, "auto"), platform, self._device)
+        policy = PackedPolicy(load_causal_lm(self._config.model, "auto"), platform, self._device, rows)
         policy.requires_grad_(trainable)
         if self._config.trainer.liger:
             use_liger(policy.lm)

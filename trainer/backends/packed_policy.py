@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from hardware import Platform
-from trainer.backends.causal_lm import ATTENTION, PackedAttention, hidden_states
+from trainer.backends.causal_lm import ATTENTION
 from trainer.backends.recompute import recomputing
+from trainer.backends.rows import Rows, as_indices
 from trainer.learner.log_probs import Head
 from trainer.types import Flags, Ints
 
@@ -20,9 +21,10 @@ PROBE_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25}
 
 
 class PackedPolicy(nn.Module):
-    def __init__(self, lm: Any, platform: Platform, device: torch.device) -> None:
+    def __init__(self, lm: Any, platform: Platform, device: torch.device, rows: Rows) -> None:
         super().__init__()
         self.lm = lm
+        self.rows = rows
         self._platform = platform
         self._device = device
         self._head = Head()
@@ -43,18 +45,20 @@ class PackedPolicy(nn.Module):
         for layer in self.layers():
             layer.forward = recomputing(layer.forward)
 
-    def forward(self, sequences: Sequence[Ints], masks: Sequence[Flags], temperature: float) -> tuple[Tensor, Tensor]:
+    def forward(self, sequences: Sequence[Ints], masks: Sequence[Flags], temperature: float) -> tuple[Tensor, ...]:
         """The log-prob and the entropy of each token whose mask is set. A first token's never is."""
-        token_ids = torch.from_numpy(np.concatenate(sequences)).to(self._device, torch.int64)
-        sampled = torch.from_numpy(np.flatnonzero(np.concatenate(masks))).to(self._device)
-        attention = PackedAttention([len(sequence) for sequence in sequences], self._platform, self._device)
-        hidden = hidden_states(self.lm, token_ids, attention.positions, attention)
-        head = self.lm.get_output_embeddings()
-        return self._head(hidden[sampled - 1], head.weight, head.bias, token_ids[sampled], temperature)
+        sampled = np.flatnonzero(np.concatenate(masks)).astype(np.int32)
+        output = self.lm.get_output_embeddings()
+
+        def head(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+            return self._head(hidden, output.weight, output.bias, targets, temperature)
+
+        targets = as_indices(np.concatenate(sequences)[sampled], self._device)
+        return self.rows.run(self.lm, sequences, sampled - 1, head, targets)
 
     def plain_log_probs(self, sequence: Ints) -> Tensor:
         """By the model's own forward pass and attention."""
-        token_ids = torch.from_numpy(sequence).to(self._device, torch.int64)
+        token_ids = as_indices(sequence, self._device)
         self.lm.set_attn_implementation("eager")
         try:
             logits: Tensor = self.lm(input_ids=token_ids[None], use_cache=False).logits[0, :-1]

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from hardware import Platform
+from trainer.backends.rows import Rows, SplitRows, WholeRows
 from trainer.rendezvous import Rendezvous
 
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -37,3 +38,11 @@ class Seat:
             return init_device_mesh(self.platform.name, (self.world_size,))
         shape = (self.world_size // shard_devices, shard_devices)
         return init_device_mesh(self.platform.name, shape, mesh_dim_names=("copies", "shards"))
+
+    def rows(self, sequence_parallel: int) -> Rows:
+        """Neighbouring ranks share a row, as `Ranks` expects."""
+        device = self.join()
+        if sequence_parallel == 1:
+            return WholeRows(self.platform, device)
+        group, _ = dist.new_subgroups(sequence_parallel, timeout=COLLECTIVE_TIMEOUT)
+        return SplitRows(self.platform, device, group)

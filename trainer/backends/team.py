@@ -110,7 +110,7 @@ class Hiring:
             create(worker, name, FsdpEngine, self.config, seat, trainable, self.heartbeat)
             for worker, seat in zip(crew.ranks, crew.seats, strict=True)
         )
-        model = Ranks(engines, self.config.trainer.max_tokens_per_device)
+        model = Ranks(engines, self.config.trainer.max_tokens_per_device, self.config.trainer.sequence_parallel)
         await model.release_memory()
         self.heartbeat.beat()
         return model

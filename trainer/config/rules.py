@@ -1,6 +1,7 @@
 """Faults that lie between the keys of a config, each of which is valid alone."""
 
 import functools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -65,11 +66,11 @@ def _size_faults(config: Config) -> Iterator[Fault]:
             f"must divide trainer.prompts_per_step, {trainer.prompts_per_step}",
         )
     longest = config.data.max_prompt_tokens + rollout.max_response_tokens
-    if trainer.max_tokens_per_device < longest:
+    if trainer.max_tokens_per_device < (least := math.ceil(longest / trainer.sequence_parallel)):
         yield (
             "trainer.max_tokens_per_device",
-            f"{trainer.max_tokens_per_device} can't hold the longest sequence; raise it to {longest}, "
-            "or lower data.max_prompt_tokens or rollout.max_response_tokens",
+            f"{trainer.max_tokens_per_device} can't hold the longest sequence; raise it to {least}, "
+            "raise trainer.sequence_parallel, or lower data.max_prompt_tokens or rollout.max_response_tokens",
         )
     if rollout.samples_per_prompt == 1 and (algorithm.advantage in GROUP_ADVANTAGES or algorithm.dynamic_sampling):
         user = "dynamic sampling" if algorithm.dynamic_sampling else algorithm.advantage

@@ -130,7 +130,10 @@ class TrainerConfig(Section):
     epochs_per_step: PositiveInt = 1
     """Passes over each batch."""
     max_tokens_per_device: PositiveInt = 16384
-    """The size of a micro-batch. It sets memory alone, and never changes the result."""
+    """A device's part of a micro-batch. It sets memory alone, and never changes the result."""
+    sequence_parallel: PositiveInt = 1
+    """How many of the learner's devices split each micro-batch between them (Ulysses), so that a sequence may be
+    this many times `max_tokens_per_device`. It never changes the result."""
     gradient_checkpointing: bool | None = None
     """Whether activations are computed again to save memory; by default on an accelerator only."""
     offload: Literal["none", "optimizer", "all"] = "none"

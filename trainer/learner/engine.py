@@ -39,7 +39,10 @@ class Loss(Protocol):
 
 
 class TrainEngine(Protocol):
-    """Every rank gets each call, with the same number of micro-batches."""
+    """Every rank gets each call, with the same number of micro-batches.
+
+    Under sequence parallelism, neighbouring ranks get the same ones, and count as one rank in what they return.
+    """
 
     def forward(self, micro_batches: Sequence[MicroBatch]) -> PassResult: ...
 

@@ -15,9 +15,12 @@ from trainer.workers import Remote, gather
 
 
 class Ranks:
-    def __init__(self, engines: Sequence[Remote[TrainEngine]], max_tokens_per_device: int) -> None:
+    def __init__(
+        self, engines: Sequence[Remote[TrainEngine]], max_tokens_per_device: int, sequence_parallel: int = 1
+    ) -> None:
         self._engines = engines
-        self._max_tokens = max_tokens_per_device
+        self._max_tokens = max_tokens_per_device * sequence_parallel
+        self._split = sequence_parallel
 
     async def log_probs(self, samples: Sequence[Sample]) -> list[Floats]:
         return (await self._run(samples, None)).log_probs
@@ -66,14 +69,17 @@ class Ranks:
         await gather(engine.call(TrainEngine.load, folder) for engine in self._engines)
 
     async def _run(self, samples: Sequence[Sample], loss: Loss | None) -> PassResult:
-        plan = plan_micro_batches([len(sample.token_ids) for sample in samples], len(self._engines), self._max_tokens)
-        shares = [[[samples[index] for index in part] for part in parts] for parts in plan]
+        lengths = [len(sample.token_ids) for sample in samples]
+        plan = plan_micro_batches(lengths, len(self._engines) // self._split, self._max_tokens)
+        shares = [[[samples[index] for index in part] for part in parts] for parts in plan for _ in range(self._split)]
         results = await gather(
             engine.call(TrainEngine.forward, share)
             if loss is None
             else engine.call(TrainEngine.forward_backward, share, loss)
             for engine, share in zip(self._engines, shares, strict=True)
         )
+        # The ranks that split a row all report on the whole of it.
+        results = results[:: self._split]
         order = (index for parts in plan for part in parts for index in part)
         by_index = dict(zip(order, (values for result in results for values in result.log_probs), strict=True))
         metrics: dict[str, float] = defaultdict(float)
