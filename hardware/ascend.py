@@ -102,6 +102,23 @@ class Ascend(Accelerator):
         for part in (model_runner.sampler, model_runner.sampler.topk_topp_sampler):
             part.logprobs_mode = model_runner.model_config.logprobs_mode
 
+    @contextlib.contextmanager
+    def loading_experts(self, layer: Any) -> Iterator[None]:
+        """Its kernels take each matrix transposed, so the loader gets a view of their memory that is turned back."""
+        import torch
+
+        for_kernels = {}
+        for name in ("w13_weight", "w2_weight"):
+            weight = getattr(layer, name).data
+            # As it wakes, vllm-ascend 0.23 leaves such a view in place itself.
+            for_kernels[name] = weight if weight.is_contiguous() else weight.transpose(1, 2)
+            view: Any = torch.nn.Parameter(for_kernels[name].transpose(1, 2), requires_grad=False)
+            view.weight_loader = layer.weight_loader
+            setattr(layer, name, view)
+        yield
+        for name, weight in for_kernels.items():
+            getattr(layer, name).data = weight
+
     def count_without_torch(self) -> int:
         return count_within(len(list(Path("/dev").glob("davinci[0-9]*"))), os.environ.get(MASK))
 

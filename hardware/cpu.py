@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import resource
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 KV_CACHE_BYTES = 2**30
 """Left alone, every replica of vLLM would take most of the host's memory for it."""
+EXPERT_TILE = 32
 
 
 class Cpu:
@@ -63,6 +64,14 @@ class Cpu:
 
     def mend_vllm(self, model_runner: Any) -> None:
         """It needs nothing."""
+
+    @contextlib.contextmanager
+    def loading_experts(self, layer: Any) -> Iterator[None]:
+        """Its kernel packs the weights in tiles, in the same memory, but only as the engine starts."""
+        if (width := layer.moe_config.intermediate_size_per_partition) % EXPERT_TILE:
+            raise ValueError(f"vLLM has padded experts that are {width} wide; on a CPU, set rollout.engine=torch")
+        yield
+        layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
     def count_without_torch(self) -> int:
         return len(os.sched_getaffinity(0))

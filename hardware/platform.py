@@ -77,6 +77,9 @@ class Platform(Protocol):
     def mend_vllm(self, model_runner: Any) -> None:
         """Runs in each of vLLM's workers before it gets weights."""
 
+    def loading_experts(self, layer: Any) -> AbstractContextManager[None]:
+        """Within it, one of vLLM's layers of experts takes weights. After it, they lie as its kernels want them."""
+
     def count_without_torch(self) -> int:
         """The devices that a job started on this machine could use."""
 

@@ -7,10 +7,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from trainer.adapter import require_fitting_adapter
 from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.losses import LOSSES
 from trainer.backends.doctor import Doctor
-from trainer.backends.export import export_model
+from trainer.backends.export import export_adapter, export_model
 from trainer.backends.team import Hiring, Machines
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.shelf import Checkpoint, find_resumable
@@ -58,6 +59,8 @@ async def train(
         record = open_run(run, config, accept_changes)
         staging = Staging(run)
         checkpoint = await stop.abandoning(asyncio.to_thread(find_resumable, staging))
+        if checkpoint and checkpoint.weights_path:
+            require_fitting_adapter(config.model, checkpoint.weights_path)
         steps = config.trainer.total_steps(len(inputs.train.prompts))
         progress = restore_progress(checkpoint, record, config, steps)
         rewind_journal(staging, progress.step, progress.is_logged)
@@ -97,7 +100,9 @@ async def train(
     assert checkpoint is not None
     if run.exported_step() != progress.step:
         draft = staging.path / run.model.name
-        _write_model(checkpoint, draft, None, config.model.trust_remote_code)
+        dtype, model = checkpoint.manifest.compute_dtype, config.model
+        export_model(_weights_of(checkpoint), draft, dtype, model.trust_remote_code, model.path)
+        _note_step(checkpoint, draft)
         staging.commit(draft, run.model)
     log.info("Finished at step %d. The model is in %s", progress.step, run.model)
 
@@ -105,6 +110,8 @@ async def train(
 async def evaluate(config: Config, checkpoint: Checkpoint | None, machines: Machines, stop: StopRequest) -> Metrics:
     if not config.validation.sets:
         raise BadInput("validation.sets: there is nothing to evaluate on; try validation.sets.test.data=FILE")
+    if checkpoint and checkpoint.weights_path:
+        require_fitting_adapter(config.model, checkpoint.weights_path)
     async with Grader(config.reward) as grader:
         inputs = load_inputs(config)
         hiring = Hiring(config, machines, inputs.end_tokens, Heartbeat(None), stop, for_training=False)
@@ -120,22 +127,32 @@ async def examine(config: Config, run: RunFolder, machines: Machines, stop: Stop
     await Doctor(Hiring(config, machines, frozenset(), Heartbeat(None), stop), run).examine()
 
 
-def export(checkpoint: Checkpoint, target: Path, dtype: str | None, trust_remote_code: bool) -> None:
+def export(
+    checkpoint: Checkpoint, target: Path, dtype: str | None, trust_remote_code: bool, adapter: bool = False
+) -> None:
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise BadInput(f"{target} exists; name a new or empty folder")
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=target.parent))
     try:
-        _write_model(checkpoint, scratch / "model", dtype, trust_remote_code)
-        (scratch / "model").rename(target)
+        weights, draft = _weights_of(checkpoint), scratch / "model"
+        if adapter:
+            export_adapter(weights, draft, dtype or "float32")
+        else:
+            export_model(weights, draft, dtype or checkpoint.manifest.compute_dtype, trust_remote_code)
+        _note_step(checkpoint, draft)
+        draft.rename(target)
     finally:
         shutil.rmtree(scratch)
 
 
-def _write_model(checkpoint: Checkpoint, folder: Path, dtype: str | None, trust_remote_code: bool) -> None:
+def _weights_of(checkpoint: Checkpoint) -> Path:
     if checkpoint.weights_path is None:
         raise BadInput(f"{checkpoint.path} was saved before the first update, so its model is the starting one")
-    export_model(checkpoint.weights_path, folder, dtype or checkpoint.manifest.compute_dtype, trust_remote_code)
+    return checkpoint.weights_path
+
+
+def _note_step(checkpoint: Checkpoint, folder: Path) -> None:
     write_json(folder / "baton.json", {"step": checkpoint.manifest.step})
 
 

@@ -128,6 +128,9 @@ def export(
     target: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new folder for the model.")],
     dtype: Annotated[Dtype | None, typer.Option(help="By default the precision that the run computed in.")] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Of a LoRA run: the PEFT adapter alone, by default in float32.")
+    ] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder. It needs only a CPU."""
     with _exit_code():
@@ -135,8 +138,8 @@ def export(
         import_lasting("trainer.build")
         from trainer import build
 
-        build.export(checkpoint, target.absolute(), dtype.value if dtype else None, trust_remote_code)
-        print(f"The model of {checkpoint.path.name} is in {target}")
+        build.export(checkpoint, target.absolute(), dtype.value if dtype else None, trust_remote_code, adapter)
+        print(f"The {'adapter' if adapter else 'model'} of {checkpoint.path.name} is in {target}")
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trainer.adapter import Adapter
 from trainer.config import Config
 from trainer.model_shape import ModelShape
 from trainer.placement import Placement
@@ -59,7 +60,8 @@ def estimate_needs(config: Config, shape: ModelShape, placement: Placement, capa
         share = options.get("gpu_memory_utilization")
         budget = int(capacity * (share if isinstance(share, int | float) else default))
         longest = 4 * shape.layers * shape.key_width * config.max_sequence_tokens
-        least = (2 * shape.parameters + longest) // config.rollout.tensor_parallel + 2 * PROCESS_BYTES
+        weights = shape.parameters + _adapter_parameters(config, shape)
+        least = (2 * weights + longest) // config.rollout.tensor_parallel + 2 * PROCESS_BYTES
         advice = "raise rollout.tensor_parallel or rollout.vllm.gpu_memory_utilization"
         needs.append(Need("vLLM's weights and one longest sequence, within its share", least, budget, advice))
         if placement.is_shared:
@@ -78,24 +80,39 @@ class LearnerBytes:
     """While the samplers run."""
 
 
+def _adapter_parameters(config: Config, shape: ModelShape) -> int:
+    adapter = Adapter.fitted(config.model.lora, shape.experts > 1)
+    return shape.adapter_parameters(adapter.rank, adapter.targets) if adapter else 0
+
+
 def learner_bytes(config: Config, shape: ModelShape, ranks: int) -> LearnerBytes:
     """On an accelerator, with full micro-batches. The terms count the tensors of a Qwen3 layer in eager mode."""
-    options = config.trainer
-    shard, tokens = shape.parameters // (options.shard_devices or ranks), options.max_tokens_per_device
-    weights, gradients, moments = 4 * shard, 4 * shard, 8 * shard
-    reference = 2 * shard if config.algorithm.kl.coefficient and options.offload != "all" else 0
+    options, adapter = config.trainer, _adapter_parameters(config, shape)
+    shards, tokens = options.shard_devices or ranks, options.max_tokens_per_device
+    shard, frozen = (adapter or shape.parameters) // shards, 2 * shape.parameters // shards
+    weights, gradients, moments = 4 * shard + (frozen if adapter else 0), 4 * shard, 8 * shard
+    reference = frozen if config.algorithm.kl.coefficient and options.offload != "all" and not adapter else 0
     resting = {"none": weights + moments, "optimizer": weights, "all": 0}[options.offload] + reference
 
-    layer = tokens * (16 * shape.width + 10 * shape.query_width + 10 * shape.key_width + 8 * shape.mlp_width)
+    # An expert gets a copy of each of its tokens, and gives one back.
+    mlp = shape.experts_per_token * (8 * shape.mlp_width + (8 * shape.width if shape.experts > 1 else 0))
+    layer = tokens * (16 * shape.width + 10 * shape.query_width + 10 * shape.key_width + mlp)
+    if options.sequence_parallel > 1:
+        # Attention's output is kept on both sides of the exchange, which has buffers of its own.
+        layer += tokens * (4 * shape.query_width + 4 * shape.key_width)
     recomputes = options.gradient_checkpointing is not False
     kept = (
         shape.layers * (2 * tokens * (shape.width + shape.query_width) if recomputes else layer)
         + 12 * tokens * shape.width
     )
     whole = 2 * shape.outer_parameters + 4 * shape.layer_parameters
-    in_head = 6 * shape.head_parameters + 12 * CHUNK_LOGITS
-    in_layer = 2 * shape.head_parameters + layer * (1 + 2 * recomputes) // 2 + 10 * shape.layer_parameters
-    in_reduction = 6 * shape.outer_parameters + 4 * shape.outer_parameters // ranks
+    # These have gradients, which are whole until they are reduced.
+    head, outer, inner = shape.head_parameters, shape.outer_parameters, shape.layer_parameters
+    if adapter:
+        head, outer, inner = 0, 0, adapter // shape.layers
+    in_head = 6 * head + 12 * CHUNK_LOGITS
+    in_layer = 2 * head + layer * (1 + 2 * recomputes) // 2 + 10 * inner
+    in_reduction = 6 * outer + 4 * outer // ranks
     passing = whole + max(kept + max(in_head, in_layer), in_reduction)
     beside = passing + moments if options.offload == "none" else max(passing, moments)
     return LearnerBytes(weights + gradients + reference + beside, resting)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from trainer.adapter import adapter_faults
 from trainer.config import Config
 from trainer.model_files import ModelFiles
 from trainer.model_shape import has_experts
@@ -19,8 +20,9 @@ def model_faults(config: Config, files: ModelFiles) -> Iterator[str]:
     settings, longest = files.config, config.max_sequence_tokens
     for reason in _architecture_faults(settings, longest):
         yield refusal(config.model.path, settings.get("model_type", "unknown"), reason)
-    if has_experts(settings) and config.rollout.engine != "torch":
-        reason = "vLLM rearranges its experts' weights, so new ones would be misread; set rollout.engine=torch"
+    yield from adapter_faults(config, files)
+    if has_experts(settings) and settings.get("model_type") != "qwen3_moe" and config.rollout.engine != "torch":
+        reason = "of the mixtures of experts, only qwen3_moe's weights can be sent to vLLM; set rollout.engine=torch"
         yield refusal(config.model.path, settings.get("model_type", "unknown"), reason)
     positions = settings.get("max_position_embeddings") or settings.get("n_positions") or longest
     if longest > positions:

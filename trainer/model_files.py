@@ -53,11 +53,17 @@ class ModelFiles:
             return [self.folder / name for name in sorted(set(read_json(self.folder / INDEX)["weight_map"].values()))]
         return [self.folder / "model.safetensors"]
 
+    def weight_names(self) -> list[str]:
+        """As far as their files are here."""
+        if (self.folder / INDEX).is_file():
+            return list(read_json(self.folder / INDEX)["weight_map"])
+        return [name for file in self.weight_files() if file.is_file() for name in _tensor_ends(file) or ()]
+
     def weight_faults(self) -> Iterator[str]:
         for file in self.weight_files():
             if not file.is_file():
                 yield f"model.path: the weight file {file} is missing (only safetensors are read)"
-            elif not _is_whole(file):
+            elif _tensor_ends(file) is None:
                 yield f"model.path: the weight file {file} is cut short or damaged; delete it and fetch it again"
 
     def fingerprint(self) -> str:
@@ -75,14 +81,14 @@ class ModelFiles:
         return digest.hexdigest()[:16]
 
 
-def _is_whole(file: Path) -> bool:
-    """A safetensors file starts with the length of its header, which says where each tensor ends."""
+def _tensor_ends(file: Path) -> dict[str, int] | None:
+    """From a safetensors file's header, whose length comes first. None unless the file is whole."""
     size = file.stat().st_size
     with file.open("rb") as stream:
         header_bytes = int.from_bytes(stream.read(8), "little")
         try:
             header = json.loads(stream.read(min(header_bytes, size, 2**27)))
-            ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
+            ends = {name: entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"}
         except (ValueError, KeyError, AttributeError):
-            return False
-    return bool(size == 8 + header_bytes + max(ends, default=0))
+            return None
+    return ends if size == 8 + header_bytes + max(ends.values(), default=0) else None

@@ -93,6 +93,9 @@ class Assembler:
 
 def checksum(tensor: Tensor) -> int:
     """The sum of the bit patterns. It is exact, ignores layout, and adds up over shards."""
+    if tensor.ndim > 2:
+        # The sum copies its input into int64, and all of a layer's experts are too much for that.
+        return sum(map(checksum, tensor))
     bits = tensor.detach().view({2: torch.int16, 4: torch.int32}[tensor.element_size()])
     return int(bits.sum(dtype=torch.int64))
 

@@ -48,6 +48,18 @@ def test_the_users_options_for_the_plugin_join_ours(task):
     assert arguments["enable_sleep_mode"] and arguments["dtype"] == "bfloat16"
 
 
+@pytest.mark.parametrize("has_woken", [False, True])
+def test_new_experts_land_transposed_in_the_memory_that_captured_graphs_read(has_woken):
+    """The matrices are square, so that their shapes say nothing."""
+    layer, memory, new = torch.nn.Module(), torch.zeros(2, 3, 4, 4), torch.randn(2, 3, 4, 4)
+    layer.weight_loader = lambda parameter, weight: parameter.data.copy_(weight)
+    layer.w13_weight, layer.w2_weight = (torch.nn.Parameter(own.mT if has_woken else own) for own in memory)
+    with NPU.loading_experts(layer):
+        for parameter, weight in zip(layer.parameters(), new, strict=True):
+            parameter.weight_loader(parameter, weight)
+    assert torch.equal(memory, new.mT) and torch.equal(torch.stack([*layer.parameters()]), memory)
+
+
 def test_the_plugins_sampler_is_given_the_engines_mode_of_log_probs():
     sampler = SimpleNamespace(logprobs_mode="raw", topk_topp_sampler=SimpleNamespace(logprobs_mode="raw"))
     NPU.mend_vllm(SimpleNamespace(sampler=sampler, model_config=SimpleNamespace(logprobs_mode="processed")))

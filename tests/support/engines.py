@@ -1,13 +1,20 @@
 """The real engine with a window on its state, and a plain computation to hold it against."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
 from hardware import HOST
+from trainer.adapter import record_adapter
+from trainer.algorithms.aggregation import Totals
 from trainer.backends.fsdp import FsdpEngine, _whole
 from trainer.backends.seat import Seat
+from trainer.checkpoint.manifest import MODEL_FILES
+from trainer.learner.objective import Objective
 from trainer.learner.ranks import Ranks
+from trainer.model_files import copy_side_files
 from trainer.stop import Heartbeat
 from trainer.types import Sample
 from trainer.workers import ThreadWorker, create, gather
@@ -50,8 +57,8 @@ async def on_all(engines, method):
     return (await gather(engine.call(method) for engine in engines))[0]
 
 
-async def gradient_of(engines, samples, objective, max_tokens):
-    result = await Ranks(engines, max_tokens).forward_backward(samples, objective)
+async def gradient_of(engines, samples, objective, max_tokens, sequence_parallel=1):
+    result = await Ranks(engines, max_tokens, sequence_parallel).forward_backward(samples, objective)
     return await on_all(engines, OpenEngine.take_gradients), result
 
 
@@ -68,9 +75,51 @@ def random_samples(count=5, seed=0):
     return samples
 
 
-def padded_gradient(model_folder, samples, temperature=1.0, aggregation="token-mean", entropy_bonus=0.0, kl=0.0):
-    """PPO's loss with stock transformers: one process, a padded batch, full logits."""
-    model = AutoModelForCausalLM.from_pretrained(model_folder, attn_implementation="eager", dtype=torch.float32)
+def objective_for(config, samples):
+    return Objective(config.algorithm, Totals(sum(sample.sampled_tokens for sample in samples), len(samples), 32))
+
+
+async def train_once(ranks, config, samples):
+    """A step so large that whatever missed it is far off."""
+    await ranks.forward_backward(samples, objective_for(config, samples))
+    await ranks.step(0.02)
+
+
+async def save_checkpoint(ranks, config, folder):
+    """All that an export reads."""
+    await ranks.begin_save(folder)
+    await ranks.finish_save()
+    copy_side_files(Path(config.model.path), folder / MODEL_FILES)
+    record_adapter(config.model, folder)
+    return folder
+
+
+def stock_model(folder, adapter=None):
+    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    if adapter is None:
+        return model
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(model, adapter, is_trainable=True).get_base_model()
+
+
+def stock_expert_load(folder, samples):
+    """From the router's logits, a sequence at a time."""
+    model, choices = stock_model(folder), []
+    for sample in samples:
+        logits = model(torch.from_numpy(sample.token_ids).long()[None], output_router_logits=True).router_logits
+        choices.append(torch.stack(logits).topk(model.config.num_experts_per_tok).indices.flatten(1).numpy())
+    counts = np.array([np.bincount(layer, minlength=logits[0].shape[1]) for layer in np.hstack(choices)])
+    ratios = [layer.max() / layer.mean() for layer in counts]
+    figures = {"max": max(ratios), "mean_max": np.mean(ratios), "idle": np.mean(counts == 0)}
+    return {f"actor/expert_load/{name}": value for name, value in figures.items()}
+
+
+def padded_gradient(
+    model_folder, samples, temperature=1.0, aggregation="token-mean", entropy_bonus=0.0, kl=0.0, adapter=None
+):
+    """PPO's loss with stock transformers, and peft for an adapter: one process, a padded batch, full logits."""
+    model = stock_model(model_folder, adapter)
 
     def pad(rows):
         return torch.nn.utils.rnn.pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True)
@@ -96,7 +145,8 @@ def padded_gradient(model_folder, samples, temperature=1.0, aggregation="token-m
         "seq-mean-token-sum-norm": loss.sum(1).mean() / 32,
     }[aggregation]
     total.backward()
-    return {name: weight.grad for name, weight in model.named_parameters()}, log_probs[mask].detach()
+    trained = {name.replace(".default", ""): own.grad for name, own in model.named_parameters() if own.requires_grad}
+    return trained, log_probs[mask].detach()
 
 
 def assert_same_gradient(got, want, tolerance=1e-5):

@@ -58,3 +58,9 @@ def save_tiny_model(folder, model_type="qwen3", seed=0, **changes):
     config = AutoConfig.for_model(model_type, **settings | changes)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return Path(folder)
+
+
+def save_tiny_mixture(folder, **changes):
+    """So many experts that a short batch leaves some without a token."""
+    sizes = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
+    return save_tiny_model(folder, "qwen3_moe", **sizes | {"initializer_range": 0.1} | changes)

@@ -5,10 +5,13 @@ import shutil
 import pytest
 from transformers import AutoConfig
 
+from hardware import HOST
+from tests.support.models import save_tiny_model
 from trainer.errors import BadInput
 from trainer.inputs import load_inputs
 from trainer.model_checks import model_faults
 from trainer.model_files import ModelFiles
+from trainer.placement import place
 
 
 def faults(task, folder, model_type, *overrides, **settings):
@@ -28,7 +31,7 @@ def faults(task, folder, model_type, *overrides, **settings):
         ("jamba", {}, "recurrent"),
         ("mamba2", {}, "recurrent"),
         ("cohere", {}, "scales its logits"),
-        ("qwen3_moe", {}, "vLLM rearranges its experts' weights"),
+        ("mixtral", {}, "only qwen3_moe's weights can be sent to vLLM"),
         ("t5", {}, "no text-only causal model"),
     ],
 )
@@ -39,7 +42,13 @@ def test_what_packing_would_get_wrong_is_refused_by_name(task, tmp_path, model_t
 
 @pytest.mark.parametrize(
     ("model_type", "settings"),
-    [("qwen3", {}), ("qwen2", {}), ("llama", {"max_position_embeddings": 8192}), ("mistral", {"sliding_window": 5032})],
+    [
+        ("qwen3", {}),
+        ("qwen3_moe", {}),
+        ("qwen2", {}),
+        ("llama", {"max_position_embeddings": 8192}),
+        ("mistral", {"sliding_window": 5032}),
+    ],
 )
 def test_ordinary_models_and_windows_that_never_slide_pass(task, tmp_path, model_type, settings):
     assert faults(task, tmp_path, model_type, **settings) == ""
@@ -48,6 +57,29 @@ def test_ordinary_models_and_windows_that_never_slide_pass(task, tmp_path, model
 def test_sizes_that_the_model_cannot_take_are_refused(task, tmp_path):
     found = faults(task, tmp_path, "llama", "rollout.tensor_parallel=3", max_position_embeddings=2048)
     assert "the model has 2048 positions" in found and "3 does not divide the model's 32 attention heads" in found
+
+
+def test_a_split_of_sequences_must_divide_heads_and_devices_and_hold_the_longest(task, tmp_path):
+    assert "sequence_parallel: 3 does not divide the model's 32" in faults(
+        task, tmp_path, "qwen3", "trainer.sequence_parallel=3"
+    )
+    config = task.config("trainer={sequence_parallel: 4, max_tokens_per_device: 10}", "rollout.devices=2")
+    assert len(place(config, HOST, 1, 6).learner) == 4
+    with pytest.raises(BadInput, match="sequence_parallel: 4 does not divide the learner's 6 devices"):
+        place(config, HOST, 1, 8)
+    with pytest.raises(BadInput, match="13 can't hold the longest sequence; raise it to 14"):
+        task.config("trainer={sequence_parallel: 3, max_tokens_per_device: 13}")
+
+
+def test_an_adapter_that_the_model_or_the_sampler_cannot_take_is_refused(task, tmp_path):
+    found = faults(task, tmp_path / "moe", "qwen3_moe", "model.lora={rank: 4, targets: [q_proj, up_proj]}")
+    assert "no adapter for a mixture of experts" in found and "only q_proj, k_proj, v_proj, o_proj can" in found
+    assert faults(task, tmp_path / "moe", "qwen3_moe", "model.lora.rank=4", "rollout.engine=torch") == ""
+    fused = save_tiny_model(tmp_path / "phi3", "phi3")
+    with pytest.raises(BadInput, match=r"the model has no q_proj, .*; choose among o_proj, down_proj"):
+        load_inputs(task.config(f"model.path={fused}", "model.lora.rank=4"))
+    with pytest.raises(BadInput, match=r"alpha: does nothing without model\.lora\.rank"):
+        task.config("model.lora.alpha=4")
 
 
 def test_a_missing_or_cut_shard_is_found(task, tiny_model, tmp_path):

@@ -18,7 +18,9 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
-from trainer.backends.causal_lm import load_causal_lm, named_weights, use_liger
+from trainer.backends.causal_lm import load_causal_lm, use_liger
+from trainer.backends.experts import ExpertLoad, experts_fault
+from trainer.backends.lora import adapter_off, add_adapter, changing_weights
 from trainer.backends.offload import Offload
 from trainer.backends.packed_policy import PackedPolicy
 from trainer.backends.seat import COLLECTIVE_TIMEOUT, Seat
@@ -55,7 +57,7 @@ class FsdpEngine:
         self._device = seat.join()
         self._dtype: torch.dtype = getattr(torch, seat.platform.compute_dtype)
         self._policy = self._shard(trainable)
-        if reason := self._policy.packing_fault():
+        if reason := experts_fault(self._policy) or self._policy.packing_fault():
             raise BadInput(refusal(config.model.path, self._policy.lm.config.model_type, reason))
         self._reshard()
         if self._should_compile():
@@ -63,7 +65,8 @@ class FsdpEngine:
         recompute = config.trainer.gradient_checkpointing
         if trainable and (seat.platform.is_accelerator if recompute is None else recompute):
             self._policy.recompute_activations()
-        self._weights = named_weights(self._policy.lm)
+        self._weights = changing_weights(self._policy.lm)
+        self._expert_load = ExpertLoad(self._policy)
         self._optimizer = self._make_optimizer() if trainable else None
         self._interrupted = threading.Event()
         self._profiler: Any = None
@@ -92,18 +95,21 @@ class FsdpEngine:
         policy.requires_grad_(trainable)
         if self._config.trainer.liger:
             use_liger(policy.lm)
+        add_adapter(policy.lm, self._config)
         mesh = self._seat.mesh(self._config.trainer.shard_devices)
         precision = MixedPrecisionPolicy(param_dtype=self._dtype, reduce_dtype=torch.float32)
         for module in (*policy.layers(), policy):
             for parameter in module.parameters():
                 if not isinstance(parameter, DTensor):
-                    parameter.data = parameter.data.to(torch.float32 if trainable else self._dtype, copy=True)
+                    parameter.requires_grad &= trainable
+                    dtype = torch.float32 if parameter.requires_grad else self._dtype
+                    parameter.data = parameter.data.to(dtype, copy=True)
             fully_shard(module, mesh=mesh, mp_policy=precision)
         register_fsdp_forward_method(policy, "plain_log_probs")
         return policy
 
     def _make_optimizer(self) -> torch.optim.AdamW:
-        options, parameters = self._config.optim, list(self._policy.parameters())
+        options, parameters = self._config.optim, [own for own in self._policy.parameters() if own.requires_grad]
         fused = self._seat.platform.fuses_optimizer
         optimizer = torch.optim.AdamW(
             parameters, betas=options.betas, weight_decay=options.weight_decay, fused=fused, foreach=not fused
@@ -127,6 +133,12 @@ class FsdpEngine:
             self._put_weights_away()
         return PassResult(log_probs, {})
 
+    def forward_without_adapter(self, *arguments: Any) -> PassResult:
+        # peft also sets `requires_grad`, which must come back on the same tensors that lost it.
+        self._reshard()
+        with adapter_off(self._policy):
+            return self.forward(*arguments)
+
     @_marked
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Loss) -> PassResult:
         log_probs = []
@@ -141,10 +153,11 @@ class FsdpEngine:
             log_probs += unflatten(outputs.log_probs, samples)
             for name, part in parts.items():
                 metrics[name] += float(part)
-        return PassResult(log_probs, dict(metrics))
+        return PassResult(log_probs, dict(metrics) | self._expert_load.metrics())
 
     def _passes(self, micro_batches: Sequence[MicroBatch]) -> Iterator[tuple[MicroBatch, TokenOutputs]]:
         self._idle_weights.come_back()
+        self._expert_load.clear()
         for samples in micro_batches:
             # The ranks hear of a stop at different moments, and must leave at the same micro-batch.
             stopping = torch.tensor(int(self._interrupted.is_set()))
@@ -153,7 +166,9 @@ class FsdpEngine:
                 self._policy.zero_grad()
                 raise Stopped
             sequences, masks = zip(*((s.token_ids, s.loss_mask) for s in samples or [FILLER]), strict=True)
-            yield samples, TokenOutputs(*self._policy(sequences, masks, self._config.rollout.temperature))
+            with self._expert_load.counting(self._policy.rows.own_tokens(sum(len(s.token_ids) for s in samples))):
+                outputs = TokenOutputs(*self._policy(sequences, masks, self._config.rollout.temperature))
+            yield samples, outputs
             self._heartbeat.beat()
 
     @_marked
@@ -206,7 +221,7 @@ class FsdpEngine:
         def gathered() -> Iterator[tuple[str, Tensor]]:
             for name, shard in self._weights.items():
                 tensor = _whole(self._copy(shard, dtype=self._dtype)) if isinstance(shard, DTensor) else shard
-                if self._seat.rank == 0 and tensor.ndim == 2 and name.startswith(witnesses):
+                if self._seat.rank == 0 and tensor.ndim > 1 and name.startswith(witnesses):
                     checksums[name] = checksum(tensor)
                 yield name, tensor
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hardware import Platform
 from trainer.backends.causal_lm import ATTENTION
+from trainer.backends.experts import experts_in
 from trainer.backends.recompute import recomputing
 from trainer.backends.rows import Rows, as_indices
 from trainer.learner.log_probs import Head
@@ -39,7 +40,9 @@ class PackedPolicy(nn.Module):
         # Fused, a chunk needs no copies in fp32, so a larger one fits the same memory.
         self._head = Head(compiled(self._head.summarize), compiled(self._head.spread), 4 * self._head.chunk_logits)
         for layer in self.layers():
-            layer.forward = compiled(layer.forward)
+            # The experts' work has shapes that depend on the data, and `ExpertLoad` watches it through hooks.
+            if not experts_in(layer):
+                layer.forward = compiled(layer.forward)
 
     def recompute_activations(self) -> None:
         for layer in self.layers():

@@ -40,7 +40,7 @@ class _AttendOnce:
         if self.is_replay:
             output, inputs_again = self._calls.popleft()
             inputs_again += [tensor.detach() for tensor in (query, key, value)]
-            return output.requires_grad_()
+            return output
         addresses = [tensor.untyped_storage().data_ptr() for tensor in (query, key, value)]
         inputs: list[Tensor] = []
 
@@ -52,5 +52,6 @@ class _AttendOnce:
 
         with torch.autograd.graph.saved_tensors_hooks(put_by, lambda fetch: fetch()):
             output = self._attend(layer, query, key, value, scale)
-        self._calls.append((output.detach(), inputs))
+        # Under an adapter, the first layer's attention may need no gradient. The second run must save the same tensors.
+        self._calls.append((output.detach().requires_grad_(output.requires_grad), inputs))
         return output

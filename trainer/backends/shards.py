@@ -92,13 +92,18 @@ def save_shards(parts: Mapping[str, dict[str, Tensor]], folder: Path, group: Any
     return record_files(folder, files)
 
 
+def read_shards(folder: Path, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Whatever tensors the folder holds."""
+    tensors = {name: torch.empty(shape, dtype=dtype) for name, shape in _shapes(_Reader(folder)).items()}
+    load_shards(tensors, folder)
+    return tensors
+
+
 def load_shards(tensors: dict[str, Tensor], folder: Path, group: Any = None) -> None:
     """In place. Without a group, one process reads it all."""
     reader = _Reader(folder)
-    saved = reader.read_metadata().state_dict_metadata
-    shapes = {name: entry.size for name, entry in saved.items() if isinstance(entry, dcp.TensorStorageMetadata)}
-    wanted = {name: tensor.shape for name, tensor in tensors.items()}
-    if odd := sorted(name for name in {*saved, *wanted} if name not in shapes or shapes[name] != wanted.get(name)):
+    shapes, wanted = _shapes(reader), {name: tensor.shape for name, tensor in tensors.items()}
+    if odd := sorted(name for name in {*shapes, *wanted} if shapes.get(name) != wanted.get(name)):
         raise BadInput(f"{folder} is of another model: {odd[0]} is missing on one side, or has another shape")
     try:
         with warnings.catch_warnings():
@@ -106,6 +111,16 @@ def load_shards(tensors: dict[str, Tensor], folder: Path, group: Any = None) -> 
             dcp.load(tensors, storage_reader=reader, process_group=group, no_dist=group is None)
     except CheckpointException as error:
         raise RunError(f"could not read {folder}: {_first_cause(error)}") from None
+
+
+def _shapes(reader: _Reader) -> dict[str, torch.Size]:
+    """An entry of another kind would be unpickled as it is loaded."""
+    shapes = {}
+    for name, entry in reader.read_metadata().state_dict_metadata.items():
+        if not isinstance(entry, dcp.TensorStorageMetadata):
+            raise BadInput(f"{reader.path} is of another model: {name} is no tensor")
+        shapes[name] = entry.size
+    return shapes
 
 
 def _first_cause(error: CheckpointException) -> str:

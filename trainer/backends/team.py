@@ -140,6 +140,8 @@ class Hiring:
         async def start_learner() -> tuple[Ranks, Ranks | None]:
             policy = await self.start_model(crew, "policy")
             has_reference = self.for_training and self.config.algorithm.kl.coefficient > 0
+            if has_reference and self.config.model.lora.rank:
+                return policy, policy.without_adapter()
             return policy, await self.start_model(crew, "reference") if has_reference else None
 
         # Loading a model changes the state of its whole process, and vLLM measures its device as it starts.

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import torch
 
 from hardware import Platform
-from trainer.backends.causal_lm import load_causal_lm, named_weights
+from trainer.backends.causal_lm import load_causal_lm
 from trainer.backends.decoding import Decoder, Row
+from trainer.backends.lora import add_adapter, changing_weights
 from trainer.config import Config
 from trainer.rollout.sampler import NO_VERSION, Completion, Receipt, Request
 from trainer.types import Finish
@@ -25,10 +26,12 @@ R = TypeVar("R")
 
 class TorchSampler:
     def __init__(self, config: Config, platform: Platform, devices: Sequence[int], end_tokens: frozenset[int]) -> None:
-        device = platform.claim(devices[0])
-        lm = load_causal_lm(config.model, getattr(torch, platform.compute_dtype)).to(device)
+        device, dtype = platform.claim(devices[0]), getattr(torch, platform.compute_dtype)
+        lm = load_causal_lm(config.model, dtype)
+        add_adapter(lm, config, dtype)
+        lm.to(device)
         self._platform = platform
-        self._weights = named_weights(lm)
+        self._weights = changing_weights(lm)
         self._decoder = Decoder(lm, platform, device)
         self._assembler = Assembler(device)
         self._end_tokens = end_tokens

@@ -7,17 +7,20 @@ import torch
 from vllm.distributed.parallel_state import get_tp_group
 
 from hardware import PLATFORMS
-from trainer.weights import Assembler, Bucket, checksum
+from trainer.backends.vllm_updates import Update
+from trainer.weights import Assembler, Bucket
 
 
 class WeightReceiver:
     model_runner: Any
     device: torch.device
 
-    def baton_begin_update(self) -> None:
-        PLATFORMS[self.device.type].mend_vllm(self.model_runner)
+    def baton_begin_update(self, pickled: bytes) -> None:
+        """Takes the function that makes the `Update`."""
+        platform = PLATFORMS[self.device.type]
+        platform.mend_vllm(self.model_runner)
         self._baton_assembler = Assembler(self.device)
-        self._baton_missing = set(self._baton_parameters())
+        self._baton_update: Update = pickle.loads(pickled)(self, self.model_runner.get_model(), platform)
 
     @torch.no_grad()
     def baton_load_bucket(self, pickled: bytes) -> None:
@@ -29,14 +32,9 @@ class WeightReceiver:
         else:
             data = torch.empty(bucket.size, dtype=torch.uint8, device=self.device)
         if tensors := self._baton_assembler.add(bucket.pieces, workers.broadcast(data)):
-            self._baton_missing -= set(self.model_runner.get_model().load_weights(tensors))
+            self._baton_update.load(tensors)
 
+    @torch.no_grad()
     def baton_finish_update(self, witnesses: list[str]) -> dict[str, Any]:
-        parameters = self._baton_parameters()
-        return {
-            "missing": sorted(self._baton_missing),
-            "checksums": {name: checksum(parameters[name]) for name in witnesses if name in parameters},
-        }
-
-    def _baton_parameters(self) -> dict[str, torch.Tensor]:
-        return dict(self.model_runner.get_model().named_parameters())
+        missing = self._baton_update.finish()
+        return {"missing": missing, "checksums": {} if missing else self._baton_update.checksums(witnesses)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import pickle
@@ -12,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from hardware import HOST, Platform
+from trainer.adapter import Adapter
+from trainer.backends.vllm_updates import AdapterUpdate, ModelUpdate, adapter_request
 from trainer.config import Config
 from trainer.config.layers import suggest
 from trainer.errors import BadInput, RunError
@@ -22,6 +25,9 @@ from trainer.rollout.sampler import NO_VERSION, Completion, Receipt, Request
 from trainer.seeds import derive_seed
 from trainer.variables import set_variables
 from trainer.weights import BUCKET_BYTES, Bucket
+
+ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""vLLM makes room for one of these, and pads a smaller adapter with zeros."""
 
 _LOGGED_ERROR = re.compile(r" ERROR .*?\] ([\w.]*(?:Error|Exception): .*)")
 
@@ -43,8 +49,7 @@ def engine_arguments(config: Config, platform: Platform) -> dict[str, Any]:
         "model": config.model.path,
         "trust_remote_code": config.model.trust_remote_code,
         "dtype": platform.compute_dtype,
-        # The first update brings every weight, so reading the files would be wasted.
-        "load_format": "dummy",
+        **_weight_arguments(Adapter.of(config.model)),
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",
@@ -53,6 +58,13 @@ def engine_arguments(config: Config, platform: Platform) -> dict[str, Any]:
         "enable_sleep_mode": shared and platform.sleep_level > 0,
         "worker_extension_cls": "trainer.backends.vllm_receiver.WeightReceiver",
     }
+
+
+def _weight_arguments(adapter: Adapter | None) -> dict[str, Any]:
+    if adapter is None:
+        # The first update brings every weight, so reading the files would be wasted.
+        return {"load_format": "dummy"}
+    return {"enable_lora": True, "max_lora_rank": next(rank for rank in ADAPTER_RANKS if rank >= adapter.rank)}
 
 
 @contextlib.contextmanager
@@ -87,7 +99,11 @@ class VllmSampler:
         with _naming_the_root_cause():
             self._engine = AsyncLLM.from_engine_args(vllm.AsyncEngineArgs(**arguments))
         self._end_tokens = sorted(end_tokens)
-        self._sleep_level = platform.sleep_level
+        adapter = Adapter.of(config.model)
+        self._update = functools.partial(AdapterUpdate, adapter) if adapter else ModelUpdate
+        self._adapter_request = adapter_request() if adapter else None
+        # No update brings the model beneath an adapter, and level 2 would discard it.
+        self._sleep_level = min(platform.sleep_level, 1) if adapter else platform.sleep_level
         self._is_asleep = False
         self._version = NO_VERSION
         self._request_ids = map(str, itertools.count())
@@ -112,7 +128,8 @@ class VllmSampler:
         self._running.add(request_id)
         try:
             with _naming_the_root_cause():
-                outputs = [output async for output in self._engine.generate(prompt, parameters, request_id)]
+                stream = self._engine.generate(prompt, parameters, request_id, lora_request=self._adapter_request)
+                outputs = [output async for output in stream]
         finally:
             self._running.discard(request_id)
         result = outputs[-1].outputs[0]
@@ -136,7 +153,7 @@ class VllmSampler:
         self._version = NO_VERSION
         if self._is_asleep:
             await self._engine.wake_up(tags=["weights"])
-        await self._engine.collective_rpc("baton_begin_update")
+        await self._engine.collective_rpc("baton_begin_update", args=(pickle.dumps(self._update),))
 
     async def load_bucket(self, bucket: Bucket) -> None:
         if isinstance(bucket.cargo, InHostMemory):

@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from trainer.adapter import record_adapter
 from trainer.checkpoint.manifest import MANIFEST, MODEL_FILES, FileRecords, Manifest, record_files
 from trainer.checkpoint.shelf import Checkpoint, best_checkpoint, prune, readable_checkpoints
 from trainer.checkpoint.staging import Staging
@@ -105,6 +106,7 @@ class Saver:
             file.write_bytes(state[file.name])
         if shards:
             files += copy_side_files(Path(self._config.model.path), draft / MODEL_FILES)
+            files += record_adapter(self._config.model, draft)
         manifest = replace(manifest, files=shards | record_files(draft, files))
         (draft / MANIFEST).write_text(manifest.to_text())
         target = self._staging.run.checkpoints / draft.name

@@ -41,6 +41,13 @@ OWNED_VLLM_KEYS = {
     "worker_extension_cls": "weights come through Baton's",
     "distributed_executor_backend": "Baton places the replicas",
     "skip_tokenizer_init": "samplers see only tokens",
+    "enable_lora": "set model.lora.rank",
+    "max_lora_rank": "set model.lora.rank",
+    "max_loras": "there is one adapter at most",
+    "lora_target_modules": "set model.lora.targets",
+    "lora_dtype": "samplers compute in the learner's precision",
+    "moe_backend": "other kernels rearrange the experts' weights, and would misread new ones",
+    "enable_eplb": "experts must stay where they are, to get new weights",
 }
 
 
@@ -142,6 +149,8 @@ def _conditions(config: Config) -> Iterator[tuple[str, bool, str]]:
         has_effect = algorithm.loss in losses or names_a_file(algorithm.loss)
         return f"algorithm.{key}", has_effect, f"algorithm.loss={' or '.join(losses)}"
 
+    for key in ("alpha", "targets"):
+        yield f"model.lora.{key}", config.model.lora.rank is not None, "model.lora.rank"
     for key in ("clip_low", "clip_high"):
         yield for_losses(key, "ppo_clip", "gspo", "cispo", "clip_cov")
     yield for_losses("dual_clip", "ppo_clip")

@@ -20,6 +20,16 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 DataFiles = Annotated[Many[DataReference], Field(min_length=1)]
 Aggregation = Literal["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+"]
+LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class LoraConfig(Section):
+    rank: Annotated[int, Field(ge=1, le=512)] | None = None
+    """If given, a LoRA adapter of this rank is trained, and the model's own weights stay as they are."""
+    alpha: PositiveFloat | None = None
+    """The adapter's output is scaled by this over the rank. By default twice the rank."""
+    targets: Annotated[Many[LoraTarget], Field(min_length=1)] | None = None
+    """The matrices of each layer that are adapted. By default all seven; in a mixture of experts, attention's four."""
 
 
 class ModelConfig(Section):
@@ -29,6 +39,7 @@ class ModelConfig(Section):
     """The branch, tag or commit of a hub name."""
     trust_remote_code: bool = False
     """Whether Python files that come with the model may run."""
+    lora: LoraConfig = LoraConfig()
 
 
 class DataConfig(Section):

@@ -46,6 +46,9 @@ class TrainEngine(Protocol):
 
     def forward(self, micro_batches: Sequence[MicroBatch]) -> PassResult: ...
 
+    def forward_without_adapter(self, micro_batches: Sequence[MicroBatch]) -> PassResult:
+        """`forward`, by the starting model beneath a LoRA adapter."""
+
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Loss) -> PassResult:
         """Leaves the gradient of the sum of all ranks' losses."""
 
@@ -59,7 +62,7 @@ class TrainEngine(Protocol):
         """Makes room for a sampler on the same device. Returns the peak bytes in use."""
 
     def send_weights(self, route: Route | None) -> dict[str, int]:
-        """Gathers all weights, under their Hugging Face names, for its route. Rank 0 returns the checksums of some."""
+        """Gathers all weights, or the adapter alone, under their Hugging Face names. Rank 0 returns some checksums."""
 
     def peak_flops(self) -> float | None:
         """Of its device, if that is known."""

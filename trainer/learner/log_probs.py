@@ -77,7 +77,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
             at_target += slope * log_probs.exp() * (log_probs + entropy)
         at_target = at_target.to(hidden.dtype)
         by_hidden = torch.empty_like(hidden)
-        by_weight = torch.zeros_like(weight, dtype=torch.float32)
+        by_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         by_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         for rows, logits in ctx.head.chunks(hidden, weight, bias):
             own_slope = None if slope is None else slope[rows]
@@ -86,5 +86,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
             if by_bias is not None:
                 by_bias += by_logits.sum(0, dtype=torch.float32)
             by_hidden[rows] = by_logits @ weight
-            by_weight += by_logits.T @ hidden[rows]
-        return by_hidden, by_weight.to(weight.dtype), None if by_bias is None else by_bias.to(bias.dtype), *[None] * 3
+            if by_weight is not None:
+                by_weight += by_logits.T @ hidden[rows]
+        rounded = (None if total is None else total.to(weight.dtype) for total in (by_weight, by_bias))
+        return by_hidden, *rounded, *[None] * 3

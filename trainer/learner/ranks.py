@@ -15,6 +15,8 @@ from trainer.workers import Remote, gather
 
 
 class Ranks:
+    _forward = staticmethod(TrainEngine.forward)
+
     def __init__(
         self, engines: Sequence[Remote[TrainEngine]], max_tokens_per_device: int, sequence_parallel: int = 1
     ) -> None:
@@ -24,6 +26,10 @@ class Ranks:
 
     async def log_probs(self, samples: Sequence[Sample]) -> list[Floats]:
         return (await self._run(samples, None)).log_probs
+
+    def without_adapter(self) -> "Ranks":
+        """The same engines, giving the log-probs of the starting model."""
+        return _WithoutAdapter(self._engines, self._max_tokens // self._split, self._split)
 
     async def forward_backward(self, samples: Sequence[Sample], loss: Loss) -> PassResult:
         return await self._run(samples, loss)
@@ -73,7 +79,7 @@ class Ranks:
         plan = plan_micro_batches(lengths, len(self._engines) // self._split, self._max_tokens)
         shares = [[[samples[index] for index in part] for part in parts] for parts in plan for _ in range(self._split)]
         results = await gather(
-            engine.call(TrainEngine.forward, share)
+            engine.call(self._forward, share)
             if loss is None
             else engine.call(TrainEngine.forward_backward, share, loss)
             for engine, share in zip(self._engines, shares, strict=True)
@@ -87,3 +93,7 @@ class Ranks:
             for name, value in result.metrics.items():
                 metrics[name] += value
         return PassResult([by_index[index] for index in range(len(samples))], dict(metrics))
+
+
+class _WithoutAdapter(Ranks):
+    _forward = staticmethod(TrainEngine.forward_without_adapter)

@@ -6,6 +6,7 @@ import os
 import typing
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,14 +17,18 @@ from tests.support.engines import (
     OpenEngine,
     assert_same_gradient,
     gradient_of,
+    objective_for,
     on_all,
     padded_gradient,
     random_samples,
+    save_checkpoint,
     start_engines,
+    stock_expert_load,
+    train_once,
 )
-from tests.support.models import CHAT_TEMPLATE, END_OF_TEXT, END_OF_TURN, save_tiny_model
+from tests.support.models import CHAT_TEMPLATE, END_OF_TEXT, END_OF_TURN, save_tiny_mixture, save_tiny_model
 from trainer.algorithms.aggregation import Totals
-from trainer.backends.export import export_model
+from trainer.backends.export import export_adapter, export_model
 from trainer.config.schema import Aggregation
 from trainer.errors import BadInput, RunError, WorkerDied
 from trainer.learner.objective import Objective
@@ -31,6 +36,7 @@ from trainer.learner.ranks import Ranks
 from trainer.model_files import copy_side_files
 from trainer.rendezvous import open_rendezvous
 from trainer.stop import StopRequest
+from trainer.types import Sample
 
 pytestmark = pytest.mark.slow
 
@@ -96,6 +102,77 @@ def test_a_rank_without_a_sequence_adds_nothing(task, tiny_model, start):
         return (await gradient_of(await start(3, task.config()), SAMPLES[1:2], objective, 1000))[0]
 
     assert_same_gradient(asyncio.run(run()), padded_gradient(tiny_model, SAMPLES[1:2])[0])
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(
+    ("ranks", "heads", "key_heads"), [(2, 4, 2), (2, 4, 1), (3, 6, 2)], ids=["even", "one-key-head", "uneven-key-heads"]
+)
+def test_split_rows_give_the_gradient_of_whole_ones(task, tmp_path, start, ranks, heads, key_heads, recompute):
+    folder = save_tiny_model(tmp_path / "model", "qwen2", num_attention_heads=heads, num_key_value_heads=key_heads)
+    settings = (f"model.path={folder}", "algorithm.entropy_bonus=0.5", f"trainer.gradient_checkpointing={recompute}")
+    config = task.config(*settings, f"trainer.sequence_parallel={ranks}")
+    # Alone in a row, the last has no sampled token but on the last rank.
+    late = np.arange(21) == 20
+    samples = [*SAMPLES, Sample(np.arange(21, dtype=np.int32), late, *np.full((4, 1), -3.8, np.float32))]
+    objective, (want, log_probs) = objective_for(config, samples), padded_gradient(folder, samples, entropy_bonus=0.5)
+
+    async def run():
+        unsplit, whole = await gradient_of(await start_engines(task.config(*settings)), samples, objective, 1000)
+        engines = await start(ranks, config)
+        for budget in (1, 20, 1000):
+            got, result = await gradient_of(engines, samples, objective, budget, ranks)
+            assert_same_gradient(got, want)
+            assert_same_gradient(got, unsplit)
+            assert result.metrics == pytest.approx(whole.metrics, abs=1e-5)
+            np.testing.assert_allclose(
+                np.concatenate(await Ranks(engines, budget, ranks).log_probs(samples)), log_probs, atol=1e-5
+            )
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("split", [1, 2])
+def test_a_mixtures_gradient_load_and_export_are_whole_over_two_ranks(task, tmp_path, start, split):
+    folder = save_tiny_mixture(tmp_path / "model")
+    odd = next(sample for sample in SAMPLES if len(sample.token_ids) % 2)
+    config = task.config(
+        f"model.path={folder}", f"trainer={{sequence_parallel: {split}, gradient_checkpointing: true}}"
+    )
+
+    async def run():
+        engines = await start(2, config)
+        # One sequence leaves a rank with a filler, or with padding, and neither may count.
+        for samples in (SAMPLES, [odd]):
+            got, result = await gradient_of(engines, samples, objective_for(config, samples), 25, split)
+            assert_same_gradient(got, padded_gradient(folder, samples)[0])
+            load = stock_expert_load(folder, samples)
+            assert {name: result.metrics[name] for name in load} == pytest.approx(load)
+        assert load["actor/expert_load/idle"] > 0
+        ranks = Ranks(engines, 1000, split)
+        await train_once(ranks, config, SAMPLES)
+        export_model(await save_checkpoint(ranks, config, tmp_path / "saved"), tmp_path / "export", "float32", False)
+        return np.concatenate(await ranks.log_probs(SAMPLES))
+
+    log_probs = asyncio.run(run())
+    np.testing.assert_allclose(padded_gradient(tmp_path / "export", SAMPLES)[1], log_probs, atol=1e-4)
+
+
+@pytest.mark.parametrize("split", [1, 2])
+def test_an_adapters_gradient_over_two_ranks_is_pefts(task, tiny_model, tmp_path, start, split):
+    config = task.config("model.lora.rank=3", f"trainer={{sequence_parallel: {split}, gradient_checkpointing: true}}")
+
+    async def run():
+        engines = await start(2, config)
+        ranks = Ranks(engines, 25, split)
+        await train_once(ranks, config, SAMPLES)
+        export_adapter(await save_checkpoint(ranks, config, tmp_path / "saved"), tmp_path / "adapter", "float32")
+        reference = np.concatenate(await ranks.without_adapter().log_probs(SAMPLES))
+        np.testing.assert_allclose(reference, padded_gradient(tiny_model, SAMPLES)[1], atol=1e-5)
+        return (await gradient_of(engines, SAMPLES, objective_for(config, SAMPLES), 25, split))[0]
+
+    got = asyncio.run(run())
+    assert_same_gradient(got, padded_gradient(tiny_model, SAMPLES, adapter=tmp_path / "adapter")[0])
 
 
 async def train_and_save(engines, config, folder):

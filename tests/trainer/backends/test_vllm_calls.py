@@ -12,12 +12,13 @@ import pytest
 
 from hardware import PLATFORMS
 from tests.support.task import ROOT
-from trainer.backends.vllm_sampler import engine_arguments
+from trainer.backends.vllm_sampler import ADAPTER_RANKS, engine_arguments
 
 OWNERS = {
     "self._engine": ("v1/engine/async_llm.py", "AsyncLLM"),
     "AsyncLLM": ("v1/engine/async_llm.py", "AsyncLLM"),
     "self.model_runner": ("v1/worker/gpu/model_runner.py", "GPUModelRunner"),
+    "self._worker": ("v1/worker/gpu_worker.py", "Worker"),
     "workers": ("distributed/parallel_state.py", "GroupCoordinator"),
     "RequestOutputKind": ("sampling_params.py", "RequestOutputKind"),
     "result": ("outputs.py", "CompletionOutput"),
@@ -70,14 +71,23 @@ def test_each_attribute_is_there_and_each_call_fits_its_signature(source, owner)
         assert set(names[: len(names) - len(signature.defaults)]) <= given
 
 
-def test_the_sampling_parameters_are_known(source):
-    (call,) = (node for node in OURS if isinstance(node, ast.Call) and ast.unparse(node.func) == "SamplingParams")
-    assert {keyword.arg for keyword in call.keywords} <= set(members(source, "sampling_params.py", "SamplingParams"))
+@pytest.mark.parametrize(
+    ("name", "file"), [("SamplingParams", "sampling_params.py"), ("LoRARequest", "lora/request.py")]
+)
+def test_a_requests_parameters_are_known(source, name, file):
+    (call,) = (node for node in OURS if isinstance(node, ast.Call) and ast.unparse(node.func) == name)
+    assert {keyword.arg for keyword in call.keywords} <= set(members(source, file, name))
+
+
+def test_the_ranks_that_we_make_room_for_are_allowed(source):
+    allowed = ast.literal_eval(members(source, "config/lora.py")["MaxLoRARanks"].value.slice)
+    assert set(ADAPTER_RANKS) <= set(allowed)
 
 
 @pytest.mark.parametrize("name", PLATFORMS)
-def test_the_engines_arguments_are_known(source, task, name):
-    config = task.config("rollout={tensor_parallel: 2, max_concurrent_responses: 4}")
+@pytest.mark.parametrize("rank", ["null", 4])
+def test_the_engines_arguments_are_known(source, task, name, rank):
+    config = task.config("rollout={tensor_parallel: 2, max_concurrent_responses: 4}", f"model.lora.rank={rank}")
     assert set(engine_arguments(config, PLATFORMS[name])) <= set(members(source, "engine/arg_utils.py", "EngineArgs"))
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.models import save_tiny_model
+from tests.support.models import save_tiny_mixture, save_tiny_model
 from tests.support.stopping import stopped, train_through_stops
 from tests.support.task import Task, checkpoint_names, metrics_of, results_of, rows_of, weights_of
 from trainer.backends.decoding import Decoder
@@ -44,6 +44,17 @@ def test_a_run_that_is_stopped_over_and_over_ends_bit_for_bit_as_an_unbroken_one
     assert weights_of(run) == weights_of(unbroken)
     assert results_of(run) == results_of(unbroken)
     assert rows_of(run) == rows_of(unbroken)
+
+
+@pytest.mark.parametrize(("make", "rank"), [(save_tiny_model, 4), (save_tiny_mixture, "null")], ids=["lora", "experts"])
+def test_so_does_a_run_of_an_adapter_or_of_a_mixture_of_experts(task, tmp_path, make, rank):
+    settings = (*HARD, "trainer.steps=2", f"model={{path: {make(tmp_path / 'model')}, lora: {{rank: {rank}}}}}")
+    unbroken = task.train(*settings, name="unbroken")
+    stopped(task, FsdpEngine, "step", 3, *settings)
+    run = task.train(*settings)
+    assert weights_of(run) == weights_of(unbroken) != (tmp_path / "model" / "model.safetensors").read_bytes()
+    assert results_of(run) == results_of(unbroken)
+    assert ("actor/expert_load/max" in metrics_of(run)[-1]) == (make is save_tiny_mixture)
 
 
 def test_a_stop_in_generation_keeps_unfinished_tokens_and_only_names_saved_weights(task):

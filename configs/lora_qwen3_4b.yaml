@@ -1,0 +1,6 @@
+# The GRPO recipe, training only a LoRA adapter, which wants about ten times the learning rate.
+extends: grpo_qwen3_4b.yaml
+model:
+  lora: {rank: 32, alpha: 32}
+optim:
+  lr: 1e-5

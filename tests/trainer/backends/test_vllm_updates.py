@@ -1,0 +1,81 @@
+"""Experts and adapters on their way from the real learner into real vLLM."""
+
+import asyncio
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from hardware import HOST
+from tests.support.engines import random_samples, start_engines, train_once
+from tests.support.models import save_tiny_mixture, save_tiny_model
+from trainer.backends.vllm_sampler import VllmSampler
+from trainer.errors import RunError
+from trainer.learner.ranks import Ranks
+from trainer.rollout.replicas import Replicas
+from trainer.rollout.routes import SharedRoute
+from trainer.rollout.sampler import Request, Sampler, Sampling
+from trainer.stop import Heartbeat
+from trainer.types import Sample, Trajectory
+from trainer.workers import ThreadWorker, create, gather
+
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+
+PROMPT = np.arange(3, 43, dtype=np.int32).repeat(4)
+"""Longer than a block of vLLM's prefix cache."""
+
+
+class Spoiling:
+    """A route that changes or loses the tensors of some name."""
+
+    def __init__(self, route, part, change):
+        self._route, self._part, self._change = route, part, change
+
+    def send(self, weights, device):
+        changed = ((name, self._change(own) if self._part in name else own) for name, own in weights)
+        self._route.send(((name, own) for name, own in changed if own is not None), device)
+
+
+async def sample(replicas):
+    ends = await gather(replicas.generate(Request(PROMPT, 12, Sampling(12, 1.0), seed)) for seed in range(4))
+    start = Trajectory.start(PROMPT)
+    return [Sample.of(start.extended(end.token_ids, end.log_probs, end.version, end.finish)) for end in ends]
+
+
+@pytest.mark.parametrize(
+    ("make", "lora", "part"),
+    [
+        pytest.param(save_tiny_mixture, "{}", "0.mlp.experts.down_proj", id="experts"),
+        pytest.param(save_tiny_model, "{rank: 3, alpha: 5}", "0.self_attn.k_proj.lora_A", id="adapter"),
+    ],
+)
+def test_after_each_update_vllms_log_probs_are_the_learners(task, tmp_path, make, lora, part):
+    config = task.config(
+        f"model={{path: {make(tmp_path / 'model')}, lora: {lora}}}",
+        "rollout={max_response_tokens: 200, max_concurrent_responses: 4}",
+    )
+
+    async def run():
+        ranks = Ranks(await start_engines(config), 1000)
+        sampler = await create(ThreadWorker("sampler 0"), "sampler", VllmSampler, config, HOST, [0], frozenset())
+        routes = {0: (route := SharedRoute(sampler, 20_000))}
+        replicas = Replicas([sampler], routes, True, Heartbeat(None))
+        try:
+            for version in range(3):
+                await replicas.publish(version, ranks.send_weights)
+                samples = await sample(replicas)
+                sampled = np.concatenate([own.sampler_log_probs for own in samples])
+                np.testing.assert_allclose(sampled, np.concatenate(await ranks.log_probs(samples)), atol=1e-4)
+                await replicas.make_room()
+                await train_once(ranks, config, random_samples(seed=version))
+                assert np.abs(sampled - np.concatenate(await ranks.log_probs(samples))).max() > 0.05
+            for change, message in ((lambda own: own * 2, "stale or damaged"), (lambda own: None, "1 of vLLM's unset")):
+                routes[0] = Spoiling(route, part, change)
+                with pytest.raises(RunError, match=message):
+                    await replicas.publish(3, ranks.send_weights)
+        finally:
+            await sampler.call(Sampler.close)
+
+    with mock.patch.dict(os.environ, VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"):
+        asyncio.run(run())
