@@ -11,5 +11,6 @@ setup(
     packages=[*find_packages(include=["hardware*", "runner*", "trainer*"]), *EXAMPLES],
     package_dir=EXAMPLES,
     package_data={"": ["*.yaml", "*.html"], **{package: ["**/*"] for package in EXAMPLES}},
+    exclude_package_data={"": ["*.pyc"]},
     include_package_data=False,
 )

@@ -6,19 +6,16 @@ import functools
 import importlib.util
 import logging
 import os
-import re
 import sys
-import tempfile
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
-from unittest import mock
 
 import psutil
 
+from runner.code_checks import check_functions, check_tools, is_same_python
 from runner.device_memory import device_needs, warning
-from runner.entry import SEARCH_PATHS
 from runner.executors import script_key, try_sbatch, try_step
 from runner.freeze import UserCode
 from runner.plan import Plan, has_slurm
@@ -28,16 +25,16 @@ from runner.succession import awaited_model, stand_in
 from trainer.config import Config
 from trainer.config.layers import suggest
 from trainer.data import DataReport
+from trainer.data.tool_choice import ToolSpec
 from trainer.errors import BadInput, Faults
 from trainer.identity import Contents, Identity, identify
-from trainer.inputs import load_data
+from trainer.inputs import data_key, load_data
 from trainer.memory import Need
 from trainer.model_checks import model_faults
 from trainer.model_files import ModelFiles
 from trainer.ray_cluster import require_tokens
-from trainer.rollout.rewards import check_rewards
 from trainer.sources import hub_is_off, list_sources, localize, replace_sources
-from trainer.user_code import CODE_PATH_VARIABLE, MissingPackage, load_function, names_a_file
+from trainer.user_code import names_a_file
 
 T = TypeVar("T")
 
@@ -79,6 +76,8 @@ def check_plans(plans: Sequence[Plan], fetch_weights: bool) -> list[Checked]:
             if may_download:
                 checker.check_software(plan, may_wait=False)
             checker.check_code(plan)
+        with faults.gather(plan.name):
+            checker.check_tools(plan)
     if not may_download:
         faults.raise_any()
     checked, runs_own_code = [], any(plan.config.model.trust_remote_code for plan in plans)
@@ -92,10 +91,13 @@ def check_plans(plans: Sequence[Plan], fetch_weights: bool) -> list[Checked]:
             if fetch_weights and (plan.image or plan.job.requirements):
                 checker.check_software(plan, may_wait=True)
                 checker.check_code(plan)
-            if fetch_weights and _is_fetchable(plan.config):
+                checker.check_tools(plan)
+            if fetch_weights and (_is_fetchable(plan.config) or plan.config.episode.has_tools):
                 checked[place] = checker.check_inputs(plan, fetch_weights=True)
             checked[place] = replace(checked[place], packages=checker.software(plan).packages)
     faults.raise_any()
+    if any(plan.config.episode.has_tools and checker.tools(plan) is None for plan in plans):
+        log.warning("This machine can't describe the tools, so prompts were measured without them. A node checks both.")
     if any(plan.placement.engine == "torch" and plan.config.rollout.vllm for plan in plans):
         log.warning("rollout.vllm has no effect here: on a CPU, rollout.engine=auto is the torch sampler.")
     too_large = (
@@ -129,13 +131,14 @@ class _Checker:
     def __init__(self) -> None:
         self._results: dict[Hashable, Any] = {}
         self._software: dict[str, Software] = {}
+        self._tools: dict[str, dict[str, ToolSpec] | None] = {}
         self._contents = Contents()
         self._model_files = functools.cache(ModelFiles)
 
     def check_machines(self, plan: Plan) -> None:
         request = (script_key(plan), software_key(plan), plan.config.model.path if plan.image else None)
         self._once(("request", *request), lambda: check_request(plan))
-        if (plan.is_local or has_slurm()) and _is_same_python(plan) and not plan.job.requirements:
+        if (plan.is_local or has_slurm()) and is_same_python(plan) and not plan.job.requirements:
             needs = (plan.placement.needs_ray, plan.placement.engine, plan.job.network.ray_token)
             self._once(("packages", *needs, *plan.config.rollout.vllm), lambda: _check_packages(plan))
 
@@ -150,16 +153,24 @@ class _Checker:
         check_packages(plan, self.software(plan))
 
     def check_code(self, plan: Plan) -> None:
-        code, reward, algorithm = self._code(plan), plan.config.reward, plan.config.algorithm
+        reward, algorithm, episode = plan.config.reward, plan.config.algorithm, plan.config.episode
         # A user's function is imported and never called, so the values of its arguments don't count.
         calls = [
             (source, own.function, list(own.kwargs) if names_a_file(own.function) else own.kwargs)
             for source, own in (("", reward), *reward.by_source.items())
         ]
-        reads = (calls, reward.memory_gb, algorithm.advantage, algorithm.loss, plan.job.env, _is_same_python(plan))
-        software = self.software(plan)
-        known = software_key(plan) if software.inventory else None
-        self._once(("import", id(code), repr(reads), known), lambda: _check_code(plan, code, software))
+        reads = (calls, reward.memory_gb, algorithm.advantage, algorithm.loss, episode.environment, [*episode.kwargs])
+        self._importing(plan, reads, check_functions)
+
+    def check_tools(self, plan: Plan) -> None:
+        episode = plan.config.episode
+        if episode.has_tools:
+            reads = (episode.tools, episode.mcp_servers, episode.call_format)
+            self._tools[plan.name] = self._importing(plan, reads, check_tools)
+
+    def tools(self, plan: Plan) -> dict[str, ToolSpec] | None:
+        """As far as they are known by now."""
+        return self._tools.get(plan.name)
 
     def check_inputs(self, plan: Plan, fetch_weights: bool) -> Checked:
         config, faults = self._localize(plan, fetch_weights), Faults()
@@ -173,9 +184,8 @@ class _Checker:
         if fetch_weights or not (_is_fetchable(plan.config) or is_awaited):
             faults.add(*weight_faults)
         with faults.gather():
-            sets = {name: held_out.data for name, held_out in config.validation.sets.items()}
-            reads = (readable.model.model_dump_json(), config.data.model_dump_json(), repr(sets))
-            train, validation = self._once(("data", *reads, *config.reward.by_source), lambda: _reports(readable))
+            tools = self.tools(plan) or {}
+            train, validation = self._once(("data", data_key(readable, tools)), lambda: _reports(readable, tools))
         faults.raise_any()
         identity = identify(config, not (weight_faults or is_awaited), self._contents)
         if is_awaited:
@@ -183,6 +193,12 @@ class _Checker:
         return Checked(
             config, self._code(plan), train, validation, not weight_faults, identity, device_needs(plan, files)
         )
+
+    def _importing(self, plan: Plan, reads: object, check: Callable[[Plan, UserCode, Software], T]) -> T:
+        code, software = self._code(plan), self.software(plan)
+        known = software_key(plan) if software.inventory else None
+        key = (check, id(code), repr((reads, plan.job.env, is_same_python(plan))), known)
+        return self._once(key, lambda: check(plan, code, software))
 
     def _code(self, plan: Plan) -> UserCode:
         reads = (tuple(plan.job.code), tuple(list_sources(plan.config, "code")))
@@ -237,8 +253,8 @@ def _with_model(config: Config, path: str) -> Config:
     return replace_sources(config, lambda kind, key, reference: path if kind == "model" else reference)
 
 
-def _reports(config: Config) -> tuple[DataReport, dict[str, DataReport]]:
-    inputs = load_data(config)
+def _reports(config: Config, tools: dict[str, ToolSpec]) -> tuple[DataReport, dict[str, DataReport]]:
+    inputs = load_data(config, tools)
     return inputs.train.report, {name: own.report for name, own in inputs.validation.items()}
 
 
@@ -287,43 +303,3 @@ def _vllm_options() -> Iterator[str]:
     for node in ast.parse(source.read_bytes()).body if source and source.is_file() else ():
         if isinstance(node, ast.ClassDef) and node.name in ("EngineArgs", "AsyncEngineArgs"):
             yield from (ast.unparse(line.target) for line in node.body if isinstance(line, ast.AnnAssign))
-
-
-def _is_same_python(plan: Plan) -> bool:
-    return plan.node_python == sys.executable and not plan.job.setup and "PYTHONPATH" not in plan.job.env
-
-
-def _check_code(plan: Plan, code: UserCode, software: Software) -> None:
-    """Imports a frozen copy, so that a module that freezing leaves behind is missed here and not on the node."""
-    with tempfile.TemporaryDirectory() as folder:
-        frozen = Path(folder)
-        code.freeze(frozen)
-        config = replace_sources(
-            plan.config, lambda kind, key, own: code.moved_reference(own, frozen) if kind == "code" else own
-        )
-        is_same = _is_same_python(plan)
-        search = [*code.import_path(frozen), *([software.packages] if software.packages and is_same else [])]
-        # A container's variables are not meant for this machine's Python.
-        env = {name: value for name, value in plan.job.env.items() if not (plan.image and name in SEARCH_PATHS)}
-        variables = {**env, CODE_PATH_VARIABLE: os.pathsep.join(map(str, search))}
-        try:
-            with mock.patch.dict(os.environ, variables):
-                check_rewards(config.reward)
-                for reference in filter(names_a_file, (config.algorithm.advantage, config.algorithm.loss)):
-                    load_function(reference)
-        except BadInput as error:
-            faults = list(error.faults)
-            for root in code.roots:
-                faults = [fault.replace(str(root.copy_in(frozen)), str(root.folder)) for fault in faults]
-            if not isinstance(error, MissingPackage):
-                raise BadInput(*faults) from None
-            missing = re.findall(r"No module named '(\w+)", " ".join(faults))
-            if software.inventory is None:
-                is_lacking = is_same and not plan.job.requirements
-            else:
-                is_lacking = is_same or not all(map(software.has_module, missing))
-            if is_lacking:
-                fix = "add its package to the job's `requirements`, or add its folder to the job's `code`"
-                raise BadInput(*(f"{fault}; {fix}" for fault in faults)) from None
-            if software.inventory is None:
-                log.warning("%s. The nodes' Python must have it.", "; ".join(faults))

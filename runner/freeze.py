@@ -15,7 +15,7 @@ from trainer.config import Config
 from trainer.errors import BadInput
 from trainer.identity import digest, file_digest
 from trainer.sources import dump_replaced, list_sources
-from trainer.user_code import split_reference
+from trainer.user_code import join_reference, split_reference
 
 MAX_CODE_FILES, MAX_CODE_BYTES = 10_000, 256 * 2**20
 OWN_PACKAGES = ("hardware", "runner", "trainer")
@@ -96,7 +96,7 @@ class UserCode:
 
     def moved_reference(self, reference: str, frozen: Path) -> str:
         file, name = split_reference(reference)
-        return f"{self.moved(file, frozen)}:{name}"
+        return join_reference(self.moved(file, frozen), name)
 
 
 class Freezer:

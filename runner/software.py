@@ -96,6 +96,7 @@ def check_packages(plan: Plan, software: Software) -> None:
         return
     placement = plan.placement
     needed = [*TRAINER_PACKAGES, *["ray"] * placement.needs_ray, *["vllm"] * (placement.engine == "vllm")]
+    needed += ["mcp"] * bool(plan.config.episode.mcp_servers)
     if missing := [name for name in needed if not software.has_package(name)]:
         fix = "build it from a file in containers/" if plan.image else "install that, or set slurm.python"
         raise BadInput(f"the job needs {' and '.join(missing)}, which {plan.environment_name} lacks; {fix}")

@@ -110,7 +110,7 @@ def require_branch(plan: Plan, checked: Checked, intent: Intent) -> None:
 def find_changes(record: dict[str, Any], checked: Checked) -> list[str]:
     old = record["identity"]
     new = {key: value for key, value in checked.identity.items() if key != "model.path" or not awaits_model(old)}
-    changes = differences({key: old.get(key) for key in new}, new)
+    changes = differences({key: old[key] for key in new if key in old}, new)
     # A file that is new beside the user's code changes nothing, unless one that was there changes too.
     frozen, current = record.get("code", {}), checked.code.identity()
     edits = differences(frozen, {name: current.get(name) for name in frozen})

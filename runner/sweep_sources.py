@@ -16,7 +16,7 @@ from trainer.config.layers import dotted_keys
 from trainer.errors import BadInput
 from trainer.identity import digest
 from trainer.sources import Kind, replace_sources
-from trainer.user_code import split_reference
+from trainer.user_code import join_reference, split_reference
 
 MAX_FILES_SHOWN = 5
 
@@ -78,7 +78,7 @@ class SweepSources:
         def pinned(kind: Kind, key: str, reference: str) -> str:
             if kind == "code":
                 file, name = split_reference(reference)
-                return f"{copy_of(str(file))}:{name}"
+                return join_reference(copy_of(str(file)), name)
             if kind == "data":
                 return copy_of(reference)
             folder = self.models.get(_model_name(plan.config), [reference])[0]

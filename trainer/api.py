@@ -1,6 +1,19 @@
-"""What users' own advantage estimators and losses import. Every other module of `trainer` is private."""
+"""What users' own environments, advantage estimators and losses import. Every other module of `trainer` is private."""
 
-from trainer.algorithms.flat import Rewards, TokenLoss, Tokens
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from trainer.config.schema import AlgorithmConfig
+from trainer.rollout.own_environment import Episode
 
-__all__ = ["AlgorithmConfig", "Rewards", "TokenLoss", "Tokens"]
+if TYPE_CHECKING:
+    from trainer.algorithms.flat import Rewards, TokenLoss, Tokens
+
+__all__ = ["AlgorithmConfig", "Episode", "Rewards", "TokenLoss", "Tokens"]
+
+
+def __getattr__(name: str) -> Any:
+    """The algorithms' types need torch, and an environment must be checked on a login node that has none."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("trainer.algorithms.flat"), name)

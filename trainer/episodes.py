@@ -7,7 +7,11 @@ from dataclasses import dataclass, replace
 from trainer.config import Config
 from trainer.inputs import Inputs
 from trainer.rollout.environment import Environment, OverlongPenalty, SingleTurn
+from trainer.rollout.own_environment import OwnEnvironment, load_environment
 from trainer.rollout.rewards import Grader
+from trainer.rollout.tools.calls import load_parser
+from trainer.rollout.tools.episode import ToolCalling
+from trainer.rollout.tools.toolbox import open_tools
 
 
 @dataclass(frozen=True)
@@ -19,9 +23,17 @@ class Environments:
 
 @contextlib.asynccontextmanager
 async def open_environments(config: Config, inputs: Inputs, grader: Grader) -> AsyncIterator[Environments]:
-    reward = config.reward
-    plain = SingleTurn(lambda trajectory: inputs.response_text(trajectory.response_ids), grader.grade)
+    reward, options, decode = config.reward, config.episode, inputs.response_text
     penalty = OverlongPenalty(
         config.rollout.max_response_tokens, reward.overlong_buffer_tokens, reward.overlong_penalty
     )
-    yield Environments(replace(plain, penalty=penalty), plain)
+    plain: SingleTurn | OwnEnvironment | ToolCalling
+    async with contextlib.AsyncExitStack() as stack:
+        if inputs.dialogue is None:
+            plain = SingleTurn(lambda trajectory: decode(trajectory.response_ids), grader.grade)
+        elif options.environment:
+            plain = OwnEnvironment(options, load_environment(options), inputs.dialogue, decode, grader.grade)
+        else:
+            tools = await stack.enter_async_context(open_tools(options, inputs.tools))
+            plain = ToolCalling(options, tools, load_parser(options.call_format), inputs.dialogue, decode, grader.grade)
+        yield Environments(replace(plain, penalty=penalty), plain)

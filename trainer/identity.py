@@ -29,6 +29,8 @@ FREE_KEYS = (
     "reward.workers",
     "reward.timeout_seconds",
     "reward.memory_gb",
+    "episode.timeout_seconds",
+    "episode.max_concurrent_calls",
     "rollout.engine",
     "rollout.devices",
     "rollout.tensor_parallel",
@@ -51,6 +53,8 @@ FREE_KEYS = (
     "logging",
 )
 """Keys and sections that may change between attempts."""
+
+_NAMED_CODE = {"reward.by_source": "function", "episode.tools": "source", "episode.mcp_servers": "script"}
 
 PACKAGES = ("baton-rl", "torch", "transformers", "vllm", "ray", "submitit", "math-verify")
 
@@ -77,15 +81,20 @@ def identify(config: Config, with_model: bool = True, contents: Contents | None 
     else:
         del identity["model.path"]
     identity["data.train"] = [contents.data(file) for file in config.data.train]
-    for key in ("reward.function", "algorithm.advantage", "algorithm.loss"):
+    for key in ("reward.function", "algorithm.advantage", "algorithm.loss", "episode.call_format"):
         identity[key] = contents.function(identity[key])
-    for own in identity["reward.by_source"].values():
-        own["function"] = contents.function(own["function"])
+    if config.episode.environment:
+        identity["episode.environment"] = contents.function(config.episode.environment)
+    for key, name in _NAMED_CODE.items():
+        for own in identity[key].values():
+            own[name] = own[name] and contents.function(own[name])
     return identity
 
 
 def differences(old: Identity, new: Identity) -> list[str]:
-    changed = (key for key in {**old, **new} if old.get(key) != new.get(key))
+    """A run that began before there was a key has that key's default."""
+    old = {key: default for key, default in _defaults().items() if key in new} | old
+    changed = (key for key in {**new, **old} if old.get(key) != new.get(key))
     return [f"{key}: {_show(old.get(key))} -> {_show(new.get(key))}" for key in changed]
 
 
@@ -147,11 +156,17 @@ def _settings(section: BaseModel, dumped: dict[str, Any], prefix: str = "") -> I
             yield prefix + name, dumped[name]
 
 
+@functools.cache
+def _defaults() -> Identity:
+    settings = deciding_settings(Config.model_validate({"model": {"path": "/"}, "data": {"train": "/"}}))
+    return {key: value for key, value in settings.items() if key not in ("model.path", "data.train")}
+
+
 def _describe_function(reference: str) -> str:
-    if not names_a_file(reference):
+    if not names_a_file(reference) and not reference.endswith(".py"):
         return reference
     file, name = split_reference(reference)
-    return f"{name} in {_describe_file(file)}"
+    return f"{name} in {_describe_file(file)}" if name else _describe_file(file)
 
 
 def _describe_file(file: Path) -> str:

@@ -1,14 +1,21 @@
 """Reads and checks the model's files and the data, in the same way before the queue and on the node."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from trainer.config import Config
+from trainer.config.episodes import HERMES
 from trainer.config.layers import suggest
 from trainer.data import PromptSet, load_prompts, load_tokenizer
+from trainer.data.dialogue import Dialogue
+from trainer.data.loading import Offer
+from trainer.data.tool_choice import ToolSpec
 from trainer.errors import Faults
 from trainer.model_checks import model_faults
 from trainer.model_files import ModelFiles
+from trainer.rollout.tools.calls import HERMES_FORM, require_hermes
+from trainer.rollout.tools.toolbox import describe_tools
 from trainer.types import Ints
 
 
@@ -18,6 +25,9 @@ class Inputs:
     end_tokens: frozenset[int]
     train: PromptSet
     validation: dict[str, PromptSet]
+    dialogue: Dialogue | None
+    """None where an episode is one turn."""
+    tools: Mapping[str, ToolSpec]
 
     def response_text(self, token_ids: Ints) -> str:
         """As a reward function sees it: without special tokens, or an end token that isn't marked as one."""
@@ -31,23 +41,39 @@ def load_inputs(config: Config, with_weights: bool = True) -> Inputs:
     """Of a config whose sources are local."""
     faults, files = Faults(), ModelFiles(config.model.path)
     faults.add(*model_faults(config, files), *(files.weight_faults() if with_weights else ()))
+    tools: Mapping[str, ToolSpec] = {}
     with faults.gather():
-        inputs = load_data(config)
+        tools = describe_tools(config.episode)
+    with faults.gather():
+        inputs = load_data(config, tools)
     faults.raise_any()
     return inputs
 
 
-def load_data(config: Config) -> Inputs:
-    """The part that is slow. It depends on `model`, `data`, the sets' files and the names in `reward.by_source`."""
+def data_key(config: Config, tools: Mapping[str, ToolSpec]) -> str:
+    """All that `load_data` depends on."""
+    sets = {name: held_out.data for name, held_out in config.validation.sets.items()}
+    episode = (config.episode.has_tools, bool(config.episode.environment), config.episode.call_format == HERMES)
+    return repr((config.model, config.data, sets, list(config.reward.by_source), episode, tools))
+
+
+def load_data(config: Config, tools: Mapping[str, ToolSpec]) -> Inputs:
+    """The part that is slow."""
     faults, train, validation = Faults(), None, {}
     with faults.gather():
         tokenizer = load_tokenizer(config.model)
+        dialogue = _dialogue(config, tokenizer)
+        offer = Offer(dialogue, tools) if dialogue else None
         with faults.gather():
-            train = load_prompts(config.data.train, config.data, tokenizer, key="data.train", drop_long=True)
+            train = load_prompts(
+                config.data.train, config.data, tokenizer, key="data.train", drop_long=True, offer=offer
+            )
         for name, held_out in config.validation.sets.items():
             with faults.gather():
                 key = f"validation.sets.{name}.data"
-                validation[name] = load_prompts(held_out.data, config.data, tokenizer, key=key, drop_long=False)
+                validation[name] = load_prompts(
+                    held_out.data, config.data, tokenizer, key=key, drop_long=False, offer=offer
+                )
     faults.raise_any()
     assert train is not None
     sources = sorted({source for prompts in (train, *validation.values()) for source in prompts.report.sources})
@@ -55,4 +81,16 @@ def load_data(config: Config) -> Inputs:
         if source not in sources:
             faults.add(f"reward.by_source.{source}: no row has this data_source; {suggest(source, sources)}")
     faults.raise_any()
-    return Inputs(tokenizer, ModelFiles(config.model.path).end_tokens(tokenizer.eos_token_id), train, validation)
+    end_tokens = ModelFiles(config.model.path).end_tokens(tokenizer.eos_token_id)
+    return Inputs(tokenizer, end_tokens, train, validation, dialogue, tools)
+
+
+def _dialogue(config: Config, tokenizer: Any) -> Dialogue | None:
+    episode = config.episode
+    if not (episode.has_tools or episode.environment):
+        return None
+    is_hermes = episode.has_tools and episode.call_format == HERMES
+    dialogue = Dialogue(tokenizer, config.data.chat_template_kwargs, HERMES_FORM if is_hermes else None)
+    if is_hermes:
+        require_hermes(dialogue)
+    return dialogue

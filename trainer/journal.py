@@ -6,12 +6,14 @@ import math
 import os
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import chain, cycle, pairwise
 
 from trainer.checkpoint.staging import Staging
 from trainer.config.schema import LoggingConfig
 from trainer.data import PromptSet
 from trainer.history import ROLLOUTS, VALIDATION, Response, response_steps, responses_file
 from trainer.inputs import Inputs
+from trainer.metrics import episode_counts
 from trainer.progress import Metrics
 from trainer.trackers import Tracker
 from trainer.types import Group, Trajectory
@@ -20,6 +22,9 @@ _CONSOLE = {
     "critic/score/mean": "reward {:.3f}",
     "response_length/mean": "length {:.0f}",
     "response_length/clip_ratio": "truncated {:.0%}",
+    "episode/turns": "turns {:.1f}",
+    "episode/tool_calls": "calls {:.2f}",
+    "episode/tool_errors": "errors {:.2f}",
     "actor/entropy": "entropy {:.2f}",
     "actor/grad_norm": "grad {:.2g}",
     "training/rollout_log_probs_diff_mean": "gap {:.0e}",
@@ -84,7 +89,18 @@ class Journal:
             "truncated": trajectory.finish == "length",
             "timed_out": score.timed_out,
         }
+        if trajectory.tally is not None:
+            own |= {**episode_counts(trajectory), "transcript": self._transcript(trajectory)}
         return own | {name: value for name, value in score.fields.items() if name not in own}
+
+    def _transcript(self, trajectory: Trajectory) -> list[dict[str, str]]:
+        """All tokens after the prompt, special ones too, in parts by who wrote them."""
+        edges = [*chain.from_iterable(trajectory.turns), len(trajectory.token_ids)]
+        return [
+            {"by": writer, "text": self._inputs.tokenizer.decode(trajectory.token_ids[start:end].tolist())}
+            for writer, (start, end) in zip(cycle(("model", "environment")), pairwise(edges))
+            if start < end
+        ]
 
     def _write(self, folder: str, step: int, lines: list[Response]) -> None:
         if lines:

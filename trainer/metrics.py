@@ -7,6 +7,8 @@ from statistics import fmean
 import numpy as np
 
 from trainer.progress import Batch, Metrics
+from trainer.rollout.tools.episode import AT_LIMIT, CALLS, ERRORS, REWARD, SECONDS
+from trainer.rollout.tools.tool import ERROR_KINDS
 from trainer.types import Trajectory
 
 
@@ -18,7 +20,8 @@ def batch_metrics(batch: Batch) -> Metrics:
         **_spread("prompt_length", [trajectory.prompt_length for trajectory in trajectories]),
         **_spread("response_length", [trajectory.response_length for trajectory in trajectories]),
         "response_length/clip_ratio": truncated_share(trajectories),
-        **{f"reward/{name}": value for name, value in field_means(trajectories).items()},
+        **{f"reward/{name}": value for name, value in _score_means(trajectories).items()},
+        **_episode_metrics(trajectories),
         "reward/overlong_penalty": fmean(trajectory.verdict.penalty for trajectory in trajectories),
         "reward/timeouts": sum(trajectory.verdict.timed_out for trajectory in trajectories),
         "perf/total_num_tokens": sum(len(trajectory.token_ids) for trajectory in trajectories),
@@ -39,6 +42,35 @@ def truncated_share(trajectories: Sequence[Trajectory]) -> float:
 
 
 def field_means(trajectories: Sequence[Trajectory]) -> Metrics:
+    """Of what the rollout files say of each episode."""
+    counts = [episode_counts(trajectory) for trajectory in trajectories]
+    return {name: fmean(own.get(name, 0) for own in counts) for name in counts[0]} | _score_means(trajectories)
+
+
+def episode_counts(trajectory: Trajectory) -> dict[str, float]:
+    """Nothing where an episode is one turn."""
+    if (tally := trajectory.tally) is None:
+        return {}
+    return {"turns": len(trajectory.turns), **{name: tally[name] for name in (CALLS, ERRORS, REWARD) if name in tally}}
+
+
+def _episode_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
+    """Means for an episode."""
+    tallies = [trajectory.tally for trajectory in trajectories if trajectory.tally is not None]
+    if not tallies:
+        return {}
+    turns, names = [len(trajectory.turns) for trajectory in trajectories], {AT_LIMIT}.union(*tallies)
+    # verl counts the prompt and each round of results as turns too.
+    metrics = {"episode/turns": fmean(turns), **_spread("num_turns", [2 * count for count in turns])}
+    if CALLS in names:
+        names |= {f"{ERRORS}/{kind}" for kind in ERROR_KINDS}
+        metrics |= _spread("timing_s/agent_loop/tool_calls", [tally.get(SECONDS, 0.0) for tally in tallies])
+    for name in names - {SECONDS}:
+        metrics[name if name.startswith("tools/") else f"episode/{name}"] = fmean(own.get(name, 0) for own in tallies)
+    return metrics
+
+
+def _score_means(trajectories: Sequence[Trajectory]) -> Metrics:
     """Of the numbers that the reward function returned beside its score. An answer is no figure."""
     values = defaultdict(list)
     for trajectory in trajectories:

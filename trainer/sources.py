@@ -41,13 +41,19 @@ def _references(tree: dict[str, Any]) -> Iterator[tuple[Kind, str, dict[str, Any
     yield "data", "data.train", tree["data"], "train"
     for name, held_out in tree["validation"]["sets"].items():
         yield "data", f"validation.sets.{name}.data", held_out, "data"
+    episode = tree["episode"]
     functions = [
         ("reward.function", tree["reward"], "function"),
         *((f"reward.by_source.{key}.function", own, "function") for key, own in tree["reward"]["by_source"].items()),
         ("algorithm.advantage", tree["algorithm"], "advantage"),
         ("algorithm.loss", tree["algorithm"], "loss"),
+        *((f"episode.{name}", episode, name) for name in ("environment", "call_format")),
+        *((f"episode.tools.{key}.source", own, "source") for key, own in episode["tools"].items()),
     ]
-    yield from (("code", key, holder, name) for key, holder, name in functions if names_a_file(holder[name]))
+    yield from (("code", key, holder, name) for key, holder, name in functions if names_a_file(holder[name] or ""))
+    for key, server in episode["mcp_servers"].items():
+        if server["script"]:
+            yield "code", f"episode.mcp_servers.{key}.script", server, "script"
 
 
 def hub_is_off() -> bool:

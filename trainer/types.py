@@ -27,6 +27,10 @@ class Prompt:
     ground_truth: Any
     data_source: str
     extra_info: Mapping[str, Any]
+    messages: Sequence[dict[str, Any]] = ()
+    """Kept only where episodes have several turns."""
+    tools: tuple[str, ...] = ()
+    """The names of those that its tokens offer."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class Trajectory:
     prompt_length: int
     finish: Finish | None = None
     score: Score | None = None
+    tally: Mapping[str, float] | None = None
+    """What an episode of several turns has counted so far, such as its calls."""
 
     @classmethod
     def start(cls, token_ids: Ints) -> Trajectory:
@@ -97,6 +103,27 @@ class Trajectory:
         """Of the oldest sampled token; infinite without one."""
         first = self.loss_mask.argmax()
         return float(self.versions[first]) if self.loss_mask[first] else math.inf
+
+    def told(self, token_ids: Sequence[int]) -> Trajectory:
+        """With tokens that the policy did not choose at its end, after which it has a new turn."""
+        longer = self.extended(token_ids, [0.0] * len(token_ids), int(self.versions[-1]), None)
+        longer.loss_mask[len(self.token_ids) :] = False
+        return longer
+
+    def cut(self, length: int) -> Trajectory:
+        return replace(
+            self,
+            token_ids=self.token_ids[:length],
+            loss_mask=self.loss_mask[:length],
+            log_probs=self.log_probs[:length],
+            versions=self.versions[:length],
+        )
+
+    @property
+    def turns(self) -> list[tuple[int, int]]:
+        """Where each run of sampled tokens starts and ends."""
+        edges = np.flatnonzero(np.diff(self.loss_mask, prepend=False, append=False)).tolist()
+        return list(zip(edges[::2], edges[1::2], strict=True))
 
     @property
     def response_ids(self) -> Ints:

@@ -26,11 +26,18 @@ def names_a_file(reference: str) -> bool:
 
 
 def split_reference(reference: str) -> tuple[Path, str]:
+    """A script's has no name."""
+    if reference.endswith(".py"):
+        return Path(reference), ""
     file, _, name = reference.rpartition(":")
     return Path(file), name
 
 
-def load_function(reference: str) -> Callable[..., Any]:
+def join_reference(file: Path | str, name: str) -> str:
+    return f"{file}:{name}" if name else str(file)
+
+
+def load_function(reference: str, kind: str = "function") -> Callable[..., Any]:
     file, name = split_reference(reference)
     module = _import_file(file)
     function: Callable[..., Any] | None = vars(module).get(name)
@@ -40,7 +47,7 @@ def load_function(reference: str) -> Callable[..., Any]:
             for key, value in vars(module).items()
             if callable(value) and getattr(value, "__module__", None) == module.__name__
         ]
-        raise BadInput(f"{file} has no function {name!r}; it defines: {', '.join(own) or 'none'}")
+        raise BadInput(f"{file} has no {kind} {name!r}; it defines: {', '.join(own) or 'none'}")
     return function
 
 

@@ -16,7 +16,8 @@ from trainer.run_folder import RunFolder
 
 REWARD, LENGTH = "critic/score/mean", "response_length/mean"
 ENTROPY, GAP = "actor/entropy", "training/rollout_log_probs_diff_mean"
-TITLES = {REWARD: "reward", LENGTH: "length", ENTROPY: "entropy", GAP: "log-prob gap"}
+EPISODES = {"episode/turns": "turns", "episode/tool_calls": "tool calls", "episode/tool_errors": "tool errors"}
+TITLES = {REWARD: "reward", LENGTH: "length", ENTROPY: "entropy", GAP: "log-prob gap", **EPISODES}
 
 MAX_NAMED = 3
 

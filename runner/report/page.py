@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from runner.attempts import device_hours
 from runner.report.charts import COLOURS, colour_of, draw
-from runner.report.comparison import ENTROPY, GAP, LENGTH, REWARD, Comparison, accuracy_metrics, title_of
+from runner.report.comparison import ENTROPY, EPISODES, GAP, LENGTH, REWARD, Comparison, accuracy_metrics, title_of
 from runner.report.responses import Sample
 from runner.report.rows import Row
 from runner.report.table import columns_of, naming_columns
@@ -94,7 +94,8 @@ def _labels(comparison: Comparison) -> list[str]:
 
 def _charts(comparison: Comparison, rows: Sequence[Row]) -> Iterator[Chart]:
     accuracies = accuracy_metrics(comparison.runs)
-    for number, metric in enumerate(dict.fromkeys([REWARD, *accuracies, LENGTH, ENTROPY, GAP, *comparison.metrics])):
+    metrics = [REWARD, *accuracies, LENGTH, *EPISODES, ENTROPY, GAP, *comparison.metrics]
+    for number, metric in enumerate(dict.fromkeys(metrics)):
         if any(run.curve(metric) for row in rows for run in row.runs):
             title = ("validation: " if metric in accuracies else "") + title_of(metric)
             yield Chart(title, metric, Markup(draw(rows, metric, comparison.step, f"c{number}")))

@@ -19,11 +19,15 @@ _FLAGS = {"truncated": "cut off at the limit", "timed_out": "grading timed out"}
 class Sample:
     source: str
     prompt: str
-    response: str
+    parts: list[tuple[bool, str]]
+    """Of the response, each with whether the model wrote it."""
     verdict: dict[str, str]
 
     @classmethod
     def of(cls, line: Response) -> "Sample":
+        # Without turns, a field of that name is the reward function's own.
+        transcript = line.get("transcript", ()) if "turns" in line else ()
+        line = {key: value for key, value in line.items() if key != "transcript" or not transcript}
         verdict = {"score": _number(line.get("score"))}
         if line.get("reward") != line.get("score"):
             verdict["after penalty"] = _number(line.get("reward"))
@@ -35,7 +39,10 @@ class Sample:
         flags = (text for key, text in _FLAGS.items() if line.get(key))
         verdict["tokens"] = ", ".join([_number(line.get("response_tokens")), *flags])
         source = f"{line.get('set', 'training')} row {line['row']}"
-        return cls(source, str(line.get("prompt", "")), str(line.get("response", "")), verdict)
+        parts = [(part["by"] == "model", part["text"]) for part in transcript] or [
+            (True, str(line.get("response", "")))
+        ]
+        return cls(source, str(line.get("prompt", "")), parts, verdict)
 
 
 def response_lines(run: RunFolder, step: int | None, is_validation: bool) -> Iterator[str]:
@@ -56,7 +63,8 @@ def response_lines(run: RunFolder, step: int | None, is_validation: bool) -> Ite
         if before is None or (before.source, before.prompt) != (sample.source, sample.prompt):
             yield from ("", one_line(f"=== {sample.source}"), *_quoted(sample.prompt, ">"))
         yield from ("", one_line("--- " + "   ".join(f"{key}: {value}" for key, value in sample.verdict.items())))
-        yield from _quoted(sample.response, "|")
+        for is_sampled, text in sample.parts:
+            yield from _quoted(text, "|" if is_sampled else ">")
 
 
 def _quoted(text: str, bar: str) -> Iterator[str]:

@@ -61,6 +61,8 @@ defaults:
       n: 1
       temperature: 1.0
       val_kwargs: {n: 1, temperature: 0, top_p: 1.0, top_k: -1, do_sample: false}
+      multi_turn:
+        {enable: false, format: hermes, max_parallel_calls: 1, max_tool_response_length: 256, tool_response_truncate_side: middle}
   algorithm:
     adv_estimator: gae
     norm_adv_by_std_in_grpo: true
@@ -84,14 +86,14 @@ missing:
   - reason: Baton trains all weights, and has no LoRA
     neutral: {"*.model.lora_rank": [0], "*.model.lora.rank": [0], "*.model.lora_adapter_path": []}
     details: ["*.model.lora*", "*.model.target_*", "*.model.exclude_modules"]
-  - reason: Baton's episodes have one turn and no tools
+  - reason: an interaction or agent loop of your own is not carried; write it as episode.environment
     neutral:
-      "*.multi_turn.enable": [false]
-      "*.multi_turn.*_path": []
-      "*.agent.default_agent_loop": [single_turn_agent]
+      "*.multi_turn.interaction_config_path": []
       "*.agent.agent_loop_config_path": []
       "*.agent.custom_async_server.path": []
-    details: ["*.rollout.multi_turn.*", "*.rollout.agent.custom_async_server.*", data.tool_config_path, data.function_tool_path]
+    details: ["*.rollout.agent.custom_async_server.*"]
+  - reason: Baton never renders earlier turns again, so the model reads them as it wrote them
+    neutral: {"*.multi_turn.use_inference_chat_template": [false]}
   - reason: Baton trains synchronously, and the samplers share the learner's devices
     neutral:
       trainer.v1.trainer_mode: [sync]
@@ -215,7 +217,9 @@ needless:
      "*.update_weights_bucket_megabytes", "*.skip_tokenizer_init", "*.router_config_path", "*.agent.num_workers",
      "*.calculate_log_probs", "*.layer_name_map.*", "*.standalone_gpu_memory_utilization", "*.rollout.chat_scheduler"]
   Baton derives every random draw from `seed`: ["*.seed", "*.data_loader_seed", "*.full_determinism", data.validation_shuffle]
-  Baton loads the data itself: [data.return_*, data.dataloader_num_workers, data.filter_overlong_prompts_workers]
+  Baton loads the data itself:
+    [data.return_*, data.dataloader_num_workers, data.filter_overlong_prompts_workers, data.tool_config_path, data.function_tool_path]
+  Baton keeps the tokens that were sampled, so it has none to compare: ["*.multi_turn.*tokenization_sanity_check*"]
   Baton is for text, and refuses rows with images, video or sound:
     [data.image_*, data.video_key, data.audio_key, data.mm_processor_kwargs*, "*.freeze_vision_tower", "*.limit_images"]
   Baton always validates before the first step, and logs its own choice of metrics and responses:

@@ -1,6 +1,6 @@
 """What a line of the mapping consists of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,7 @@ class Line:
         target: str,
         *sources: str,
         by: Callable[..., Any] = same,
-        when: dict[str, tuple[Any, ...]] | None = None,
+        when: Mapping[str, Container[Any]] | None = None,
         gaps: Callable[[str], str] | None = None,
     ) -> None:
         """`by` makes Baton's `target` from the values of verl's `sources`, which must fit its annotations; None sets

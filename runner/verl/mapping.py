@@ -1,6 +1,7 @@
 """The table of how each of Baton's keys follows from verl's. A new feature adds a line for each of its keys."""
 
 from runner.verl import values
+from runner.verl.episodes import episode_lines
 from runner.verl.gaps import drop_gaps, spell_gaps
 from runner.verl.lines import Line
 
@@ -56,6 +57,8 @@ LINES = [
     Line("reward.overlong_buffer_tokens", "reward.reward_kwargs.max_resp_len", RESPONSE, by=values.penalty_end,
          when=PENALIZES),
     Line("reward.overlong_penalty", f"{OVERLONG}.penalty_factor", when=PENALIZES),
+
+    *episode_lines(RESPONSE),
 
     Line("rollout.tensor_parallel", f"{ROLLOUT}.tensor_model_parallel_size"),
     Line("rollout.samples_per_prompt", f"{ROLLOUT}.n"),

@@ -15,7 +15,7 @@ from trainer.errors import BadInput
 
 def examples_in(root):
     files = (file for folder in FOLDERS for file in (root / folder).rglob("*") if file.is_file())
-    return {file.relative_to(root): file.read_bytes() for file in files}
+    return {file.relative_to(root): file.read_bytes() for file in files if file.suffix != ".pyc"}
 
 
 def test_init_adds_what_is_missing_and_keeps_what_is_there(tmp_path, monkeypatch, capsys):

@@ -93,10 +93,20 @@ def _data_reference(value: Any) -> str:
 def _function_reference(value: Any) -> Any:
     if not isinstance(value, str) or value.isidentifier():
         return value
-    file, _, name = value.rpartition(":")
+    return _code_reference(value, "a built-in's name, or FILE.py:FUNCTION")
+
+
+def _code_reference(value: Any, expected: str = "FILE.py:NAME") -> str:
+    file, _, name = str(value).rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
-        raise ValueError("expected a built-in's name, or FILE.py:FUNCTION")
+        raise ValueError(f"expected {expected}")
     return f"{resolve_path(value.part(file) if isinstance(value, Scalar) else file)}:{name}"
+
+
+def _script(value: Any) -> str:
+    if not str(value).endswith(".py"):
+        raise ValueError("expected FILE.py")
+    return str(resolve_path(value))
 
 
 def _one_or_many(value: Any) -> Any:
@@ -130,6 +140,8 @@ LocalPath = Annotated[Path, BeforeValidator(resolve_path)]
 ModelReference = Annotated[str, BeforeValidator(_model_reference)]
 DataReference = Annotated[str, BeforeValidator(_data_reference)]
 FunctionReference = Annotated[str, BeforeValidator(_function_reference)]
+CodeReference = Annotated[str, BeforeValidator(lambda value: _code_reference(value))]
+Script = Annotated[str, BeforeValidator(_script)]
 Many = Annotated[list[T], BeforeValidator(_one_or_many)]
 Named = Annotated[dict[str, T], BeforeValidator(_without_nulls)]
 Options = Annotated[dict[str, Any], BeforeValidator(_typed)]

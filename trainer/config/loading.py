@@ -9,6 +9,7 @@ from trainer.config.fields import Section, resolve_path
 from trainer.config.layers import COMMAND_LINE, Override, assign, locate, merge, parse_override, validate
 from trainer.config.rules import config_faults, reward_faults
 from trainer.config.schema import Config, RewardConfig
+from trainer.config.tool_file import with_tool_file_read
 from trainer.config.yaml_text import Scalar, Tree, read_yaml
 from trainer.errors import BadInput
 
@@ -28,6 +29,7 @@ def resolve_config(tree: Tree, file: Path, overrides: Sequence[Override], others
     """`tree` is what `read_config` made of the file, and stays as it is."""
     for key, value in overrides:
         tree = assign(tree, key, value, Config)
+    tree = with_tool_file_read(tree, file)
     config = validate(tree, Config, file, others)
     if faults := [f"{locate(tree, key, file)}: {message}" for key, message in config_faults(config)]:
         raise BadInput(*faults)

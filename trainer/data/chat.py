@@ -1,5 +1,6 @@
 """Loads a model's tokenizer, and turns messages into tokens through its chat template."""
 
+import copy
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ SUPPLIED_NAMES = {"messages", "add_generation_prompt", "raise_exception", "strft
 
 # transformers' own tag, which plain Jinja can't parse.
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
-_RENDER_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError)
+RENDER_ERRORS = (jinja2.TemplateError, TypeError, ValueError, LookupError)
 
 
 def load_tokenizer(model: ModelConfig) -> Any:
@@ -73,6 +74,11 @@ class ChatEncoder:
         if faults:
             raise BadInput(*faults)
 
+    def with_tools(self, tools: list[dict[str, Any]] | None) -> "ChatEncoder":
+        encoder = copy.copy(self)
+        encoder._options = self._options | ({"tools": tools} if tools else {})
+        return encoder
+
     def render(self, messages: Messages) -> str:
         return str(self._apply([messages], tokenize=False)[0] if self._has_template else _bare_text(messages))
 
@@ -84,7 +90,7 @@ class ChatEncoder:
     def _encode_batch(self, chats: Sequence[Messages]) -> list[Ints | str]:
         try:
             batch = self._token_ids(chats)
-        except _RENDER_ERRORS as error:
+        except RENDER_ERRORS as error:
             if len(chats) > 1:
                 return [result for chat in chats for result in self._encode_batch([chat])]
             return [f"the model's chat template refuses it: {error}" if self._has_template else str(error)]

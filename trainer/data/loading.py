@@ -1,7 +1,7 @@
 """From data files to prompts: read, fold repeats, tokenize, and deal with those that are too long."""
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +9,12 @@ from typing import Any
 from trainer.config.schema import DataConfig
 from trainer.data.chat import ChatEncoder
 from trainer.data.columns import Wanted
+from trainer.data.dialogue import Dialogue, Schemas
+from trainer.data.messages import Messages
 from trainer.data.problems import Problem, read_problems
 from trainer.data.records import capped
 from trainer.data.report import DataReport
+from trainer.data.tool_choice import ToolSpec, choose_tools
 from trainer.errors import BadInput, Faults
 from trainer.types import Ints, Prompt
 
@@ -25,7 +28,20 @@ class PromptSet:
     report: DataReport
 
 
-def load_prompts(files: Sequence[str], data: DataConfig, tokenizer: Any, *, key: str, drop_long: bool) -> PromptSet:
+@dataclass(frozen=True)
+class Offer:
+    """What prompts need where episodes have several turns."""
+
+    dialogue: Dialogue
+    tools: Mapping[str, ToolSpec]
+
+    def schemas(self, names: Sequence[str]) -> Schemas:
+        return [self.tools[name].schema for name in names]
+
+
+def load_prompts(
+    files: Sequence[str], data: DataConfig, tokenizer: Any, *, key: str, drop_long: bool, offer: Offer | None = None
+) -> PromptSet:
     """`files` are local paths or `generated://` addresses, and `key` is where the config names them.
 
     Without `drop_long` a prompt over the limit is a fault: dropping it would change a benchmark unseen.
@@ -36,17 +52,27 @@ def load_prompts(files: Sequence[str], data: DataConfig, tokenizer: Any, *, key:
     with faults.gather():
         rows, layouts = _read_files(files, data, key)
     faults.raise_any()
+    if offer and offer.tools:
+        rows = _with_tools(rows, offer.tools, key)
 
     first_rows: dict[bytes, int] = {}
     for row, problem in enumerate(rows):
         first_rows.setdefault(problem.repeat_key, row)
     unrepeated = [rows[row] for row in first_rows.values()]
-    tokens = _tokenize(unrepeated, encoder, key)
+    tokens = _tokenize(unrepeated, encoder, offer, key)
 
     limit = data.max_prompt_tokens
     kept = first_rows.values() if data.fold_repeats else range(len(rows))
     prompts = [
-        Prompt(row, ids, problem.ground_truth, problem.data_source, problem.extra_info)
+        Prompt(
+            row,
+            ids,
+            problem.ground_truth,
+            problem.data_source,
+            problem.extra_info,
+            problem.messages if offer else (),
+            problem.tools,
+        )
         for row in kept
         if len(ids := tokens[(problem := rows[row]).prompt_key]) <= limit
     ]
@@ -61,6 +87,7 @@ def load_prompts(files: Sequence[str], data: DataConfig, tokenizer: Any, *, key:
 
     lengths = [len(prompt.token_ids) for prompt in prompts]
     answers = Counter(prompt for prompt, _ in {(item.prompt_key, item.answer_key) for item in unrepeated})
+    first_encoder, (first_chat,) = _as_shown([rows[prompts[0].row]], encoder, offer)
     report = DataReport(
         rows=len(rows),
         distinct=len(tokens),
@@ -74,7 +101,8 @@ def load_prompts(files: Sequence[str], data: DataConfig, tokenizer: Any, *, key:
         max_prompt_tokens=max(lengths),
         sources=dict(Counter(prompt.data_source for prompt in prompts).most_common()),
         columns=layouts,
-        example=encoder.render(rows[prompts[0].row].messages),
+        example=first_encoder.render(first_chat),
+        tools=dict(Counter(name for prompt in prompts for name in prompt.tools)),
     )
     return PromptSet(prompts, report)
 
@@ -97,18 +125,42 @@ def _read_files(files: Sequence[str], data: DataConfig, key: str) -> tuple[list[
     return rows, list(dict.fromkeys(layouts))
 
 
-def _tokenize(problems: Sequence[Problem], encoder: ChatEncoder, key: str) -> dict[bytes, Ints]:
+def _with_tools(rows: Sequence[Problem], tools: Mapping[str, ToolSpec], key: str) -> list[Problem]:
+    chosen, faults = {}, []
+    for problem in dict.fromkeys(rows):
+        try:
+            chosen[problem] = problem.with_tools(choose_tools(problem.extra_info, tools))
+        except ValueError as error:
+            faults.append(f"{problem.file}: {problem.place}: {error}")
+    if faults:
+        raise BadInput(*(f"{key}: {fault}" for fault in capped(faults)))
+    return [chosen[problem] for problem in rows]
+
+
+def _as_shown(
+    problems: Sequence[Problem], encoder: ChatEncoder, offer: Offer | None
+) -> tuple[ChatEncoder, list[Messages]]:
+    """Of problems that have the same tools."""
+    if offer is None:
+        return encoder, [problem.messages for problem in problems]
+    schemas = offer.schemas(problems[0].tools)
+    chats = [offer.dialogue.offering(problem.messages, schemas) for problem in problems]
+    return encoder.with_tools(offer.dialogue.for_template(schemas)), chats
+
+
+def _tokenize(problems: Sequence[Problem], encoder: ChatEncoder, offer: Offer | None, key: str) -> dict[bytes, Ints]:
     """Each distinct prompt once; the rows that have it share its array."""
-    distinct: dict[bytes, Problem] = {}
+    by_tools: dict[tuple[str, ...], dict[bytes, Problem]] = defaultdict(dict)
     for problem in problems:
-        distinct.setdefault(problem.prompt_key, problem)
+        by_tools[problem.tools].setdefault(problem.prompt_key, problem)
     tokens, faults = {}, []
-    results = encoder.encode([problem.messages for problem in distinct.values()])
-    for problem, result in zip(distinct.values(), results, strict=True):
-        if isinstance(result, str):
-            faults.append(f"{problem.file}: {problem.place}: {result}")
-        else:
-            tokens[problem.prompt_key] = result
+    for distinct in by_tools.values():
+        own_encoder, chats = _as_shown(list(distinct.values()), encoder, offer)
+        for problem, result in zip(distinct.values(), own_encoder.encode(chats), strict=True):
+            if isinstance(result, str):
+                faults.append(f"{problem.file}: {problem.place}: {result}")
+            else:
+                tokens[problem.prompt_key] = result
     if faults:
         raise BadInput(*(f"{key}: {fault}" for fault in capped(faults)))
     return tokens

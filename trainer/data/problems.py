@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trainer.config.schema import DataConfig
@@ -27,6 +27,10 @@ class Problem:
     answer_key: bytes
     repeat_key: bytes
     """Equal for rows that neither the policy nor a reward can tell apart, other than by an index or id."""
+    tools: tuple[str, ...] = ()
+
+    def with_tools(self, tools: tuple[str, ...]) -> "Problem":
+        return replace(self, tools=tools, prompt_key=_digest([self.prompt_key, tools]))
 
 
 def read_problems(file: str, data: DataConfig, wanted: Wanted) -> tuple[list[Problem], Layout]:

@@ -1,6 +1,6 @@
 """What loading made of a data set, for people and as JSON."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 MAX_SOURCES_SHOWN = 8
 MAX_EXAMPLE_CHARACTERS = 1200
@@ -31,6 +31,8 @@ class DataReport:
     """Where prompts and answers were taken from: an entry for each layout among the files."""
     example: str
     """The first prompt used, as the model sees it."""
+    tools: dict[str, int] = field(default_factory=dict)
+    """Rows used, by the tools that they are offered."""
 
     def lines(self) -> list[str]:
         lines = [f"{_count(self.rows, 'row')}, {_count(self.distinct, 'distinct prompt')}, {self.used:,} used"]
@@ -47,6 +49,8 @@ class DataReport:
             lines.append(f"{_count(self.conflicting, 'prompt')} with conflicting answers, all of them kept")
         if self.too_long:
             lines.append(f"{_count(self.too_long, 'row')} dropped as longer than data.max_prompt_tokens")
+        if self.tools:
+            lines.append("tools: " + ", ".join(f"{name} ({_count(rows, 'row')})" for name, rows in self.tools.items()))
         return [
             *lines,
             f"prompt tokens: min {self.min_prompt_tokens:,}, median {self.median_prompt_tokens:,}, "

@@ -16,18 +16,18 @@ class BadResult(Exception):
 
 def to_score(result: Any) -> Score:
     if not isinstance(result, Mapping):
-        return Score(_finite(result, "it returned", "a finite number, or a dict with `score`"))
+        return Score(finite(result, "it returned", "a finite number, or a dict with `score`"))
     if "score" not in result:
         keys = ", ".join(map(str, result)) or "none"
         raise BadResult(f"it returned a dict without `score`; its keys are: {keys}")
-    value = _finite(result["score"], "its `score` is", "a finite number")
-    fields = {_text(key): _json_safe(item) for key, item in result.items() if key != "score"}
+    value = finite(result["score"], "its `score` is", "a finite number")
+    fields = {_text(key): json_safe(item) for key, item in result.items() if key != "score"}
     if "acc" in result:
-        fields["acc"] = _finite(result["acc"], "its `acc` is", "a finite number or a bool")
+        fields["acc"] = finite(result["acc"], "its `acc` is", "a finite number or a bool")
     return Score(value, fields)
 
 
-def _finite(value: Any, subject: str, expected: str) -> float:
+def finite(value: Any, subject: str, expected: str) -> float:
     plain = _without_arrays(value)
     if not isinstance(plain, numbers.Real | Decimal) or not math.isfinite(plain):
         shown = " ".join(reprlib.repr(value).split())
@@ -40,7 +40,7 @@ def _without_arrays(value: Any) -> Any:
     return value.tolist() if hasattr(type(value), "tolist") else value
 
 
-def _json_safe(value: Any) -> Any:
+def json_safe(value: Any) -> Any:
     """Built-in types only, never their subclasses: the controller can't import the user's classes."""
     value = _without_arrays(value)
     if value is None or isinstance(value, bool):
@@ -50,11 +50,11 @@ def _json_safe(value: Any) -> Any:
     if isinstance(value, numbers.Real | Decimal):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, Mapping):
-        return {_text(key): _json_safe(item) for key, item in value.items()}
+        return {_text(key): json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_json_safe(item) for item in value]
+        return [json_safe(item) for item in value]
     if isinstance(value, Set):
-        return sorted(map(_json_safe, value), key=repr)
+        return sorted(map(json_safe, value), key=repr)
     return _text(value)
 
 
