@@ -6,11 +6,13 @@ import sys
 
 import pytest
 
-from runner.plan import make_plan
+from runner.commands.jobs import _plan
+from runner.plan import Layers, make_plan
 from runner.preview import preview
 from tests.support.models import CHAT_TEMPLATE, save_tiny_model, save_tokenizer
 from tests.support.task import ROOT, metrics_of, succeeded
 from trainer.config import load_config
+from trainer.user_code import load_function
 
 SWEEP = ROOT / "jobs" / "sweep_lr_clip.yaml"
 JOBS = sorted(set((ROOT / "jobs").glob("*.yaml")) - {SWEEP})
@@ -85,6 +87,26 @@ def test_a_sites_settings_reach_the_script_as_text(task):
     assert " '/opt/my python' -u -m submitit" in next(line for line in lines if line.startswith("srun"))
 
 
+def test_the_variants_of_the_tool_recipe_differ_only_in_the_tool_and_the_word_about_it():
+    layers = Layers(ROOT / "jobs" / "gsm8k_tools_qwen2.5_3b.yaml", (), None, False)
+    plans = {plan.run.path.name: plan.config for plan in _plan(layers, (), None)[1]}
+    offered, plain = plans["with-tool"], plans["without-tool"]
+    assert (list(offered.episode.tools), offered.episode.max_turns) == (["check_answer"], 5)
+    assert plain.episode == type(plain.episode)() and "tool" not in plain.data.system_prompt
+    alike = {"exclude": {"episode": True, "data": {"system_prompt"}}}
+    assert offered.model_dump(**alike) == plain.model_dump(**alike)
+
+
+def test_the_shipped_tool_reads_one_number_and_evaluates_nothing():
+    check = load_function(f"{ROOT}/configs/tools/check_answer.py:check_answer")
+    said = {
+        answer: check(answer, ground_truth="1250")
+        for answer in ("$1,250.00", "#### 2500/2", "-1250", "125", "1000 + 250", "1/0", "")
+    }
+    assert [answer for answer, text in said.items() if "is correct" in text] == ["$1,250.00", "#### 2500/2"]
+    assert [answer for answer, text in said.items() if "is wrong" in text] == ["-1250", "125"]
+
+
 def test_dapo_is_the_whole_recipe():
     config = load_config(ROOT / "configs" / "dapo_qwen3_4b.yaml")
     algorithm, trainer = config.algorithm, config.trainer
@@ -107,10 +129,11 @@ def test_each_recipe_trains_with_only_its_model_data_and_sizes_swapped(task, tmp
     (tmp_path / "task" / "tiny.yaml").write_text(f"extends: {json.dumps(str(ROOT / 'configs' / job.name))}")
     run = task.train(
         f"model.path={model}",
-        f"data={{train: {data}, max_prompt_tokens: 100}}",
+        f"data={{train: {data}, max_prompt_tokens: {500 if shipped.episode.has_tools else 100}}}",
         *(f"validation.sets.{name}={{data: {data}, samples_per_prompt: 2}}" for name in shipped.validation.sets),
         "trainer={steps: 2, prompts_per_step: 4, prompts_per_update: 2}",
         "rollout={max_response_tokens: 2, samples_per_prompt: 32, tensor_parallel: 1}",
+        "trainer.data_epochs=null",
         f"reward.overlong_buffer_tokens={min(shipped.reward.overlong_buffer_tokens, 1)}",
     )
     lines = metrics_of(run)

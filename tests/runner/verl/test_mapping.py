@@ -143,6 +143,28 @@ def test_a_key_that_is_not_carried_is_a_difference_only_where_it_acts(key, harml
     assert spelled(key) in converted(harmful).different
 
 
+def test_verls_multi_turn_keys_are_carried():
+    turns = "@rollout.multi_turn={enable:true,tool_config_path:t.yaml,max_assistant_turns:5,max_user_turns:2}"
+    conversion = converted(f"{turns} @rollout.multi_turn.tool_response_truncate_side=left")
+    values = {key: value for key, value in conversion.values.items() if key.startswith("episode.")}
+    assert values.pop("episode.tool_file").path == "t.yaml"
+    assert values == {
+        "episode.max_turns": 3,
+        "episode.max_parallel_calls": 1,
+        "episode.max_result_characters": 256,
+        "episode.cut_results_at": "end",
+        "episode.graded_text": "transcript",
+    }
+    assert not [key for key in conversion.different if "multi_turn" in key]
+    for idle in ("tool_config_path:t.yaml", "enable:true"):
+        conversion = converted(f"@rollout.multi_turn={{{idle},max_assistant_turns:5}}")
+        assert not [key for key in conversion.values if key.startswith("episode.")]
+    assert "episode.call_format" in converted(f"{turns} @rollout.multi_turn.format=gpt-oss").open
+    assert "episode.tools" in converted("@rollout.multi_turn={enable:true,function_tool_path:t.py}").open
+    for key in ("@rollout.agent.default_agent_loop", "@rollout.multi_turn.interaction_config_path"):
+        assert spelled(key) in converted(f"{turns} {key}=mine").different
+
+
 def test_the_table_names_only_keys_that_baton_has_and_none_that_it_calls_missing():
     ours, keys = {*dotted_keys(Config), *dotted_keys(Job)}, load_keys()
     assert {line.target for line in LINES if not line.target.startswith(("rollout.vllm.", "reward.kwargs."))} <= ours

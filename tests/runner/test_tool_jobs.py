@@ -1,0 +1,105 @@
+"""Tools before the queue: checked, frozen, and part of what a run is."""
+
+import json
+import shutil
+
+import pytest
+
+from runner.checks import check_plan
+from runner.freeze import Freezer, UserCode
+from runner.plan import make_plan
+from runner.submit import find_changes
+from tests.support.tools import tool_overrides
+from trainer.config import Config
+from trainer.errors import BadInput
+from trainer.identity import differences, identify
+from trainer.rollout.tools.toolbox import describe_tools
+
+SHELF = """
+from titles import TITLE
+
+
+class Shelf:
+    def execute(self, instance_id, parameters):
+        return TITLE
+"""
+TOOL_FILE = "tools:\n- {class_name: own.shelf.Shelf, tool_schema: {function: {name: shelf, description: Old.}}}\n"
+
+
+def check(task, *arguments):
+    return check_plan(make_plan(task.job_file, arguments, None, True), fetch_weights=False)
+
+
+def record_of(checked):
+    return json.loads(json.dumps({"identity": checked.identity, "code": checked.code.identity()}))
+
+
+def test_a_tool_file_and_its_code_are_frozen_and_any_edit_makes_another_run(task, tmp_path):
+    own = task.folder / "own"
+    own.mkdir()
+    files = {own / "shelf.py": SHELF, own / "titles.py": "TITLE = 'Old.'", task.folder / "tools.yaml": TOOL_FILE}
+    for file, text in files.items():
+        file.write_text(text)
+    arguments = (f"episode.tool_file={task.folder}/tools.yaml", "data.max_prompt_tokens=240")
+    checked = check(task, *arguments)
+    assert checked.train.tools == {"shelf": 10} and '"description": "Old."' in checked.train.example
+    record = record_of(checked)
+    assert find_changes(record, check(task, *arguments, "episode.timeout_seconds=5")) == []
+    assert find_changes(record, check(task, arguments[1]))[0].startswith("episode.tools: ")
+    for file, text in files.items():
+        file.write_text(text.replace("Old.", "New.") + "\n")
+        assert len(find_changes(record, check(task, *arguments))) == 1
+        file.write_text(text)
+
+    frozen = Config.model_validate(Freezer().freeze(checked.config, checked.code, tmp_path / "frozen")[0])
+    shutil.rmtree(own)
+    (task.folder / "tools.yaml").unlink()
+    assert list(describe_tools(frozen.episode)) == ["shelf"] and identify(frozen) == checked.identity
+
+
+@pytest.mark.parametrize(
+    ("setting", "key"),
+    [
+        ("episode.mcp_servers.own.script={}", "episode.mcp_servers"),
+        ("episode.environment={}:play", "episode.environment"),
+        ("episode={{tools: {{a: '{0}:a'}}, call_format: '{0}:b'}}", "episode.call_format"),
+    ],
+    ids=["script", "environment", "parser"],
+)
+def test_each_kind_of_file_is_frozen_and_known_by_its_contents(task, tmp_path, setting, key):
+    file = task.folder / "own.py"
+    file.write_text("old")
+    config = task.config(setting.format(file))
+    before = identify(config)
+    tree, _ = Freezer().freeze(config, UserCode.find([], config), tmp_path / "frozen")
+    file.write_text("new")
+    assert identify(Config.model_validate(tree)) == before
+    assert key in [change.split(":")[0] for change in differences(before, identify(config))]
+
+
+def test_a_run_from_before_there_were_episodes_is_still_the_same_run(task):
+    checked = check(task)
+    record = record_of(checked)
+    record["identity"] = {key: value for key, value in record["identity"].items() if not key.startswith("episode.")}
+    assert find_changes(record, checked) == differences(record["identity"], checked.identity) == []
+    assert any("episode.tools: {} ->" in change for change in find_changes(record, check(task, *tool_overrides(task))))
+
+
+def test_faults_of_tools_and_rewards_come_together_under_the_users_own_paths(task):
+    arguments = tool_overrides(task)
+    (task.folder / "reward.py").write_text("def compute_score(:")
+    (task.folder / "tools.py").write_text("def count(text): 'Counts.'\ndef calls(): pass")
+    with pytest.raises(BadInput) as refusal:
+        check(task, *arguments)
+    reward, tool, parser = refusal.value.faults
+    assert "SyntaxError" in reward and "text alone" in parser
+    assert tool.startswith(f"episode.tools.count: {task.folder}/tools.py:count gives no type for 'text'")
+
+
+def test_a_package_that_only_the_nodes_may_have_is_a_warning(task, caplog):
+    arguments = tool_overrides(task)
+    (task.folder / "tools.py").write_text("import only_on_the_nodes")
+    with pytest.raises(BadInput, match="add its package to the job's `requirements`"):
+        check(task, *arguments)
+    assert check(task, *arguments, "env.PYTHONPATH=/elsewhere").train.used == 10
+    assert "prompts were measured without them" in caplog.text

@@ -1,0 +1,92 @@
+"""Real MCP servers, which these tests start."""
+
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.episodes import call
+from tests.support.waiting import wait_for
+from trainer.errors import BadInput
+
+SERVER = '''
+import asyncio
+import os
+import sys
+
+from mcp.server import MCPServer
+
+server = MCPServer("sums", log_level="CRITICAL")
+
+
+@server.tool()
+def divide(a: int, b: int) -> int:
+    """Divides."""
+    return a // b
+
+
+@server.tool()
+async def act(how: str) -> str:
+    """Hangs, dies, or says who it is."""
+    if how == "die":
+        os._exit(1)
+    await asyncio.sleep(3600 if how == "hang" else 0)
+    return f"{os.environ['GREETING']} {os.getpid()}"
+
+
+@server.tool()
+def hidden() -> None:
+    pass
+
+
+server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1])) if sys.argv[1:] else server.run()
+'''
+
+
+def test_a_script_is_started_called_started_again_when_it_dies_and_ended(stage, monkeypatch):
+    monkeypatch.setenv("GREETING", "hello")
+    stage.write("server.py", SERVER)
+    rows = [{"tools_kwargs": {"divide": {"execute_kwargs": {"b": 2}}}}]
+    stage.load("episode: {mcp_servers: {sums: {script: server.py, tools: [divide, act]}}}", rows=rows)
+    assert stage.prompts[0].tools == ("act", "divide") and '"Divides."' in stage.text(stage.prompts[0].token_ids)
+    who = call("act", how="who")
+    trajectory = stage.play(call("divide", a=6, b=1) + call("divide") + who, call("act", how="die"), who, "3")
+    quotient, refusal, first, death, second = stage.results(trajectory)
+    assert quotient == "3" and refusal.startswith("Error: ") and "Field required" in refusal
+    assert death.startswith("Error: the tool's server failed") and trajectory.tally["tool_errors"] == 2
+    assert first != second and first.startswith("hello ") and not psutil.pid_exists(int(second.split()[1]))
+
+
+def test_a_server_that_runs_already_is_called_over_http(stage, monkeypatch):
+    stage.write("server.py", SERVER)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    monkeypatch.setenv("SUMS_PORT", str(port))
+    episode = "episode: {mcp_servers: {sums: {url: 'http://127.0.0.1:$SUMS_PORT/mcp'}}}"
+    with pytest.raises(BadInput, match=r"episode.mcp_servers.sums: can't list its tools .*check its url"):
+        stage.load(episode)
+    server = subprocess.Popen([sys.executable, stage.folder / "server.py", str(port)])
+    try:
+        wait_for(lambda: psutil.Process(server.pid).net_connections("tcp"), "the server to listen")
+        with pytest.raises(BadInput, match="it has no 'divid'; did you mean divide"):
+            stage.load(episode, "episode.mcp_servers.sums.tools=divid")
+        with pytest.raises(BadInput, match="another tool is named act too"):
+            stage.load(episode, f"episode.tools.act={stage.folder}/sums.py:add")
+        assert stage.results(stage.load(episode).play(call("divide", a=6, b=2), "3")) == ["3"]
+        hung = stage.load(episode, "episode.timeout_seconds=0.2").play(call("act", how="hang"), "3")
+        assert hung.tally["tool_errors/timeout"] == 1
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.mark.parametrize(
+    ("server", "fault"),
+    [("{script: broken.py}", "see what it printed"), ("{command: no such-program}", "arguments go in `args`")],
+)
+def test_a_server_that_does_not_start_is_bad_input(stage, server, fault):
+    stage.write("broken.py", "raise SystemExit('no')")
+    with pytest.raises(BadInput, match=fault):
+        stage.load(f"episode: {{mcp_servers: {{sums: {server}}}}}")
