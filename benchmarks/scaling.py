@@ -23,6 +23,7 @@ import torch
 
 from benchmarks.scaling_devices import MODEL, Clock, SkippingLoop, TimedEngine, TimedSampler
 from trainer.config import Config
+from trainer.learner.models import Models
 from trainer.learner.ranks import Ranks
 from trainer.learner.update import Learner
 from trainer.loop import Loop
@@ -102,7 +103,7 @@ async def simulate(config: Config, devices: int, clock: Clock) -> Step:
     replicas = Replicas(samplers, {}, is_shared, Heartbeat(None))
     recipe = Recipe(assignment_at, ByLength(), config.trainer.prompts_per_step, pace=Pace.of(config))
     pool = RolloutPool(recipe, progress.pool, replicas, stop)
-    learner = Learner(config, Ranks(engines, config.trainer.max_tokens_per_device), None)
+    learner = Learner(config, Models(Ranks(engines, config.trainer.max_tokens_per_device)), lambda ticket: None)
     journal = SimpleNamespace(write_step=write_step, write_rollouts=lambda step, groups: None)
     saver = SimpleNamespace(save_if_due=nothing)
     try:

@@ -22,6 +22,7 @@ from runner.plan import Plan, has_slurm
 from runner.point_faults import PointFaults
 from runner.software import Software, check_packages, check_site, prepare_software, software_key
 from runner.succession import awaited_model, stand_in
+from trainer.companions import companion_faults
 from trainer.config import Config
 from trainer.config.layers import suggest
 from trainer.data import DataReport
@@ -92,7 +93,7 @@ def check_plans(plans: Sequence[Plan], fetch_weights: bool) -> list[Checked]:
                 checker.check_software(plan, may_wait=True)
                 checker.check_code(plan)
                 checker.check_tools(plan)
-            if fetch_weights and (_is_fetchable(plan.config) or plan.config.episode.has_tools):
+            if fetch_weights and (_fetchable(plan.config) or plan.config.episode.has_tools):
                 checked[place] = checker.check_inputs(plan, fetch_weights=True)
             checked[place] = replace(checked[place], packages=checker.software(plan).packages)
     faults.raise_any()
@@ -136,7 +137,7 @@ class _Checker:
         self._model_files = functools.cache(ModelFiles)
 
     def check_machines(self, plan: Plan) -> None:
-        request = (script_key(plan), software_key(plan), plan.config.model.path if plan.image else None)
+        request = (script_key(plan), software_key(plan), *(plan.config.model_paths.values() if plan.image else ()))
         self._once(("request", *request), lambda: check_request(plan))
         if (plan.is_local or has_slurm()) and is_same_python(plan) and not plan.job.requirements:
             needs = (plan.placement.needs_ray, plan.placement.engine, plan.job.network.ray_token)
@@ -181,8 +182,10 @@ class _Checker:
         weight_faults = self._once(("weights", files.folder, fetch_weights), lambda: list(files.weight_faults()))
         faults.add(*model_faults(readable, files))
         # `check` leaves the weights of a hub model for later, where they can still be fetched.
-        if fetch_weights or not (_is_fetchable(plan.config) or is_awaited):
+        later = set() if fetch_weights else _fetchable(plan.config)
+        if fetch_weights or not ("model" in later or is_awaited):
             faults.add(*weight_faults)
+        faults.add(*companion_faults(readable, lambda key: key not in later))
         with faults.gather():
             tools = self.tools(plan) or {}
             train, validation = self._once(("data", data_key(readable, tools)), lambda: _reports(readable, tools))
@@ -191,7 +194,13 @@ class _Checker:
         if is_awaited:
             identity["model.path"] = awaited_model(config.model.path)
         return Checked(
-            config, self._code(plan), train, validation, not weight_faults, identity, device_needs(plan, files)
+            config,
+            self._code(plan),
+            train,
+            validation,
+            not weight_faults,
+            identity,
+            device_needs(plan, readable, files),
         )
 
     def _importing(self, plan: Plan, reads: object, check: Callable[[Plan, UserCode, Software], T]) -> T:
@@ -205,16 +214,18 @@ class _Checker:
         return self._once(("code", *reads), lambda: UserCode.find(plan.job.code, plan.config))
 
     def _localize(self, plan: Plan, fetch_weights: bool) -> Config:
-        config, with_weights = plan.config, fetch_weights or not _is_fetchable(plan.config)
+        config, with_weights = plan.config, fetch_weights or not _fetchable(plan.config)
         named = _downloadable(config)
 
-        def download() -> dict[str, str]:
-            return dict(zip(named, _downloadable(localize(config, plan.job.cache, with_weights)), strict=True))
+        def download() -> dict[tuple[str, str], str]:
+            paths = [path for _, path in _downloadable(localize(config, plan.job.cache, with_weights))]
+            return dict(zip(named, paths, strict=True))
 
-        local = self._once(("download", config.model.revision, with_weights, *named), download)
-        if all(name == path for name, path in local.items()):
+        revisions = [config.model.revision, *(own.revision for own in config.companions.values())]
+        local = self._once(("download", *revisions, with_weights, *named), download)
+        if all(name == path for (_, name), path in local.items()):
             return config
-        return replace_sources(config, lambda kind, key, reference: local.get(reference, reference))
+        return replace_sources(config, lambda kind, key, reference: local.get((key, reference), reference))
 
     def _once(self, key: Hashable, check: Callable[[], T]) -> T:
         if key not in self._results:
@@ -241,12 +252,13 @@ def _without_torch() -> Iterator[None]:
             del sys.modules["torch"]
 
 
-def _is_fetchable(config: Config) -> bool:
-    return not Path(config.model.path).is_absolute() and not hub_is_off()
+def _fetchable(config: Config) -> set[str]:
+    """The keys of the models that come from the hub."""
+    return {key for key, path in config.model_paths.items() if not Path(path).is_absolute() and not hub_is_off()}
 
 
-def _downloadable(config: Config) -> list[str]:
-    return [config.model.path, *(reference for _, reference in list_sources(config, "data"))]
+def _downloadable(config: Config) -> list[tuple[str, str]]:
+    return [*((f"{key}.path", path) for key, path in config.model_paths.items()), *list_sources(config, "data")]
 
 
 def _with_model(config: Config, path: str) -> Config:

@@ -80,11 +80,10 @@ def _container(plan: Plan, packages: Path | None) -> Container:
     """Code and data are frozen in the run's folder. The folder above it is mounted, since a name may hold commas."""
     job, platform = plan.job, plan.platform
     output = home_folder(RunFolder(output_folder(job) / job.name)).parent
-    model = Path(plan.config.model.path)
     paths = [
         *(output, job.cache, packages, *plan.folders),
         plan.after.path.parent if plan.after else None,
-        model if model.is_absolute() else _hub_folder(job.cache),
+        *(own if own.is_absolute() else _hub_folder(job.cache) for own in map(Path, plan.config.model_paths.values())),
     ]
     return Container(
         runtime=job.container.runtime,

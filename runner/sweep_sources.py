@@ -81,6 +81,8 @@ class SweepSources:
                 return join_reference(copy_of(str(file)), name)
             if kind == "data":
                 return copy_of(reference)
+            if kind == "companion":
+                return reference
             folder = self.models.get(_model_name(plan.config), [reference])[0]
             # A cache that was cleared is filled again, and the fingerprint shows whether with the same model.
             return folder if Path(folder).is_dir() else reference

@@ -12,7 +12,7 @@ from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.losses import LOSSES
 from trainer.backends.doctor import Doctor
 from trainer.backends.export import export_adapter, export_model
-from trainer.backends.team import Hiring, Machines
+from trainer.backends.team import Hiring, Machines, Team
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.shelf import Checkpoint, find_resumable
 from trainer.checkpoint.staging import Staging
@@ -23,6 +23,7 @@ from trainer.errors import BadInput
 from trainer.inputs import Inputs, load_inputs
 from trainer.journal import Journal, rewind_journal
 from trainer.learner.objective import pick
+from trainer.learner.reward_model import RewardModel
 from trainer.learner.update import Learner
 from trainer.loop import Loop
 from trainer.opening import open_run, restore_progress
@@ -30,6 +31,7 @@ from trainer.progress import Metrics, PoolState
 from trainer.rollout.environment import Environment
 from trainer.rollout.pool import RolloutPool
 from trainer.rollout.recipe import Assignment, Pace, Recipe
+from trainer.rollout.replicas import Replicas
 from trainer.rollout.rewards import Grader
 from trainer.rollout.sampler import Sampling
 from trainer.run_folder import RunFolder, write_json
@@ -50,7 +52,8 @@ async def train(
     accept_changes: bool = False,
 ) -> None:
     """`config` has local sources. Whatever can be wrong with the input shows before a model loads."""
-    pick(config.algorithm.advantage, ESTIMATORS)
+    if not config.has_critic:
+        pick(config.algorithm.advantage, ESTIMATORS)
     pick(config.algorithm.loss, LOSSES)
     async with contextlib.AsyncExitStack() as stack:
         grader = await stack.enter_async_context(Grader(config.reward))
@@ -68,18 +71,19 @@ async def train(
         if progress.step < steps or progress.batch or not progress.is_logged:
             environments = await stack.enter_async_context(open_environments(config, inputs, grader))
             team = await stack.enter_async_context(Hiring(config, machines, inputs.end_tokens, heartbeat, stop).team())
-            await team.policy.require_shared(staging.path)
+            await team.models.policy.require_shared(staging.path)
             if checkpoint and checkpoint.weights_path:
                 await stop.abandoning(team.load(checkpoint.weights_path))
             next_step = progress.step + progress.is_logged
             tracked = TrackedRun(run, config, progress.run_id, record.get("sweep"), next_step)
             trackers = stack.enter_context(open_trackers(tracked))
             journal = stack.enter_context(contextlib.closing(Journal(config.logging, staging, inputs, trackers, steps)))
-            saver = Saver(config, staging, team.policy, machines.platform.compute_dtype, progress, checkpoint)
+            saver = Saver(config, staging, team.models, machines.platform.compute_dtype, progress, checkpoint)
             recipe = _recipe(config, inputs, environments.training, steps)
-            pool = RolloutPool(recipe, progress.pool, team.replicas, stop)
-            learner = Learner(config, team.policy, team.reference)
-            validator = Validator(config, inputs, environments.validation, team.replicas, stop)
+            pool = RolloutPool(recipe, progress.pool, Replicas.none() if config.is_supervised else team.replicas, stop)
+            reward_model = _reward_model(config, inputs, team)
+            learner = Learner(config, team.models, lambda ticket: recipe.assignment_at(ticket).prompt, reward_model)
+            validator = Validator(config, inputs, environments.validation, team.replicas, reward_model, stop)
             devices = machines.nodes * machines.devices_per_node
             log.info("Ready at step %d of %d.", progress.step, steps)
             await Loop(
@@ -118,8 +122,9 @@ async def evaluate(config: Config, checkpoint: Checkpoint | None, machines: Mach
         async with open_environments(config, inputs, grader) as environments, hiring.team() as team:
             if checkpoint and checkpoint.weights_path:
                 await team.load(checkpoint.weights_path)
-            await team.replicas.publish(0, team.policy.send_weights)
-            validator = Validator(config, inputs, environments.validation, team.replicas, stop)
+            await team.replicas.publish(0, team.models.policy.send_weights)
+            reward_model = _reward_model(config, inputs, team)
+            validator = Validator(config, inputs, environments.validation, team.replicas, reward_model, stop)
             return validation_metrics(await validator.run(PoolState()))
 
 
@@ -156,14 +161,20 @@ def _note_step(checkpoint: Checkpoint, folder: Path) -> None:
     write_json(folder / "baton.json", {"step": checkpoint.manifest.step})
 
 
+def _reward_model(config: Config, inputs: Inputs, team: Team) -> RewardModel | None:
+    ranks = team.models.reward_model
+    return RewardModel(config, ranks, inputs.response_text) if ranks else None
+
+
 def _recipe(config: Config, inputs: Inputs, environment: Environment, steps: int) -> Recipe:
     rollout, algorithm = config.rollout, config.algorithm
     stream = PromptStream(inputs.train.prompts, config.seed, config.data.shuffle)
     sampling = Sampling(rollout.max_response_tokens, rollout.temperature)
+    samples = 1 if config.is_supervised else rollout.samples_per_prompt
 
     def assignment_at(ticket: int) -> Assignment:
         seed = derive_seed(config.seed, ticket)
-        return Assignment(stream[ticket], sampling, rollout.samples_per_prompt, seed, algorithm.advantage == "remax")
+        return Assignment(stream[ticket], sampling, samples, seed, algorithm.advantage == "remax")
 
     limit = algorithm.max_filtered_batches if algorithm.dynamic_sampling else None
     return Recipe(assignment_at, environment, config.trainer.prompts_per_step, steps, Pace.of(config), limit)

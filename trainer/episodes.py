@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from trainer.config import Config
 from trainer.inputs import Inputs
-from trainer.rollout.environment import Environment, OverlongPenalty, SingleTurn
+from trainer.rollout.environment import Demonstrations, Environment, OverlongPenalty, SingleTurn
 from trainer.rollout.own_environment import OwnEnvironment, load_environment
 from trainer.rollout.rewards import Grader
 from trainer.rollout.tools.calls import load_parser
@@ -36,4 +36,4 @@ async def open_environments(config: Config, inputs: Inputs, grader: Grader) -> A
         else:
             tools = await stack.enter_async_context(open_tools(options, inputs.tools))
             plain = ToolCalling(options, tools, load_parser(options.call_format), inputs.dialogue, decode, grader.grade)
-        yield Environments(replace(plain, penalty=penalty), plain)
+        yield Environments(Demonstrations() if config.is_supervised else replace(plain, penalty=penalty), plain)

@@ -26,6 +26,9 @@ Identity = dict[str, Any]
 FREE_KEYS = (
     "model.revision",
     "model.trust_remote_code",
+    "critic.revision",
+    "distillation.teacher.revision",
+    "reward.model.revision",
     "reward.workers",
     "reward.timeout_seconds",
     "reward.memory_gb",
@@ -64,6 +67,7 @@ class Contents:
 
     def __init__(self) -> None:
         self.model = functools.cache(describe_model)
+        self.whole_model = functools.cache(_describe_whole_model)
         self.data = functools.cache(describe_data)
         self.function = functools.cache(_describe_function)
 
@@ -80,6 +84,11 @@ def identify(config: Config, with_model: bool = True, contents: Contents | None 
         identity["model.path"] = contents.model(config.model.path)
     else:
         del identity["model.path"]
+    identity["distillation.by_source"] = dict.fromkeys(config.distillation.by_source)
+    for key, companion in config.companions.items():
+        identity.pop(f"{key}.path", None)
+        if description := contents.whole_model(companion.path):
+            identity[f"{key}.path"] = description
     identity["data.train"] = [contents.data(file) for file in config.data.train]
     for key in ("reward.function", "algorithm.advantage", "algorithm.loss", "episode.call_format"):
         identity[key] = contents.function(identity[key])
@@ -112,6 +121,11 @@ def file_digest(file: Path) -> str:
 
 def describe_model(folder: str) -> str:
     return f"fingerprint {ModelFiles(folder).fingerprint()}"
+
+
+def _describe_whole_model(folder: str) -> str | None:
+    """None while its weights are yet to be downloaded."""
+    return None if any(ModelFiles(folder).weight_faults()) else describe_model(folder)
 
 
 def describe_data(reference: str) -> str:

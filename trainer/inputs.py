@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.companions import companion_faults, source_faults, tokenizer_faults
 from trainer.config import Config
 from trainer.config.episodes import HERMES
 from trainer.config.layers import suggest
 from trainer.data import PromptSet, load_prompts, load_tokenizer
+from trainer.data.demonstrations import Demonstrator
 from trainer.data.dialogue import Dialogue
 from trainer.data.loading import Offer
 from trainer.data.tool_choice import ToolSpec
@@ -41,6 +43,7 @@ def load_inputs(config: Config, with_weights: bool = True) -> Inputs:
     """Of a config whose sources are local."""
     faults, files = Faults(), ModelFiles(config.model.path)
     faults.add(*model_faults(config, files), *(files.weight_faults() if with_weights else ()))
+    faults.add(*companion_faults(config, lambda key: with_weights))
     tools: Mapping[str, ToolSpec] = {}
     with faults.gather():
         tools = describe_tools(config.episode)
@@ -54,7 +57,10 @@ def data_key(config: Config, tools: Mapping[str, ToolSpec]) -> str:
     """All that `load_data` depends on."""
     sets = {name: held_out.data for name, held_out in config.validation.sets.items()}
     episode = (config.episode.has_tools, bool(config.episode.environment), config.episode.call_format == HERMES)
-    return repr((config.model, config.data, sets, list(config.reward.by_source), episode, tools))
+    teaching = (list(config.distillation.by_source), config.distillation.loss, config.distillation.top_k)
+    others = ({key: own.path for key, own in config.companions.items()}, teaching)
+    shown = config.is_supervised and config.rollout.max_response_tokens
+    return repr((config.model, config.data, sets, list(config.reward.by_source), episode, tools, others, shown))
 
 
 def load_data(config: Config, tools: Mapping[str, ToolSpec]) -> Inputs:
@@ -62,11 +68,15 @@ def load_data(config: Config, tools: Mapping[str, ToolSpec]) -> Inputs:
     faults, train, validation = Faults(), None, {}
     with faults.gather():
         tokenizer = load_tokenizer(config.model)
+        faults.add(*tokenizer_faults(config, tokenizer))
+        end_tokens = ModelFiles(config.model.path).end_tokens(tokenizer.eos_token_id)
         dialogue = _dialogue(config, tokenizer)
+        limit = config.rollout.max_response_tokens
+        shown = Demonstrator(tokenizer, config.data, end_tokens, limit) if config.is_supervised else None
         offer = Offer(dialogue, tools) if dialogue else None
         with faults.gather():
             train = load_prompts(
-                config.data.train, config.data, tokenizer, key="data.train", drop_long=True, offer=offer
+                config.data.train, config.data, tokenizer, key="data.train", drop_long=True, offer=offer, shown=shown
             )
         for name, held_out in config.validation.sets.items():
             with faults.gather():
@@ -77,11 +87,11 @@ def load_data(config: Config, tools: Mapping[str, ToolSpec]) -> Inputs:
     faults.raise_any()
     assert train is not None
     sources = sorted({source for prompts in (train, *validation.values()) for source in prompts.report.sources})
+    faults.add(*source_faults(config, train.report.sources))
     for source in config.reward.by_source:
         if source not in sources:
             faults.add(f"reward.by_source.{source}: no row has this data_source; {suggest(source, sources)}")
     faults.raise_any()
-    end_tokens = ModelFiles(config.model.path).end_tokens(tokenizer.eos_token_id)
     return Inputs(tokenizer, end_tokens, train, validation, dialogue, tools)
 
 

@@ -20,6 +20,9 @@ from trainer.types import Group, Trajectory
 
 _CONSOLE = {
     "critic/score/mean": "reward {:.3f}",
+    "actor/loss": "loss {:.3f}",
+    "actor/teacher_kl": "teacher's KL {:.3f}",
+    "critic/vf_explained_var": "explained {:.2f}",
     "response_length/mean": "length {:.0f}",
     "response_length/clip_ratio": "truncated {:.0%}",
     "episode/turns": "turns {:.1f}",

@@ -33,6 +33,7 @@ class Loop:
     progress: Progress
     pool: RolloutPool
     replicas: Replicas
+    """The pool's too, unless its episodes are the data's own."""
     learner: Learner
     validator: Validator
     journal: Journal
@@ -65,15 +66,15 @@ class Loop:
         step = self.progress.step + 1
         if step not in self.config.trainer.profile_steps:
             return contextlib.nullcontext()
-        return self.learner.policy.profiling(self.profiles / step_name(step))
+        return self.learner.models.policy.profiling(self.profiles / step_name(step))
 
     async def _train_step(self) -> None:
         progress = self.progress
         if progress.batch is None:
-            await self._publish()
+            await self._publish(self.pool.replicas)
             with progress.timing("gen"):
                 groups, pool_metrics = await self.pool.take()
-            progress.batch = plan_batch(groups, self.config)
+            progress.batch = plan_batch(groups, self.config, progress.step)
             progress.metrics |= pool_metrics
         batch = progress.batch
         if self.replicas.share_devices:
@@ -81,22 +82,22 @@ class Loop:
             await self.replicas.make_room()
         await self.learner.train(batch, progress)
         progress.step, progress.batch, progress.is_logged = progress.step + 1, None, False
-        progress.metrics |= batch_metrics(batch)
+        progress.metrics |= batch_metrics(batch, self.config.is_supervised)
         progress.metrics["training/global_step"] = progress.step
-        progress.metrics["perf/max_memory_allocated_gb"] = await self.learner.policy.release_memory() / 2**30
+        progress.metrics["perf/max_memory_allocated_gb"] = await self.learner.models.release_memory() / 2**30
         writing = asyncio.create_task(asyncio.to_thread(self.journal.write_rollouts, progress.step, batch.groups))
         try:
             # A stop can wait for the step's line.
             with contextlib.suppress(Stopped):
                 if progress.step < self.steps:
-                    await self._publish()
+                    await self._publish(self.pool.replicas)
         finally:
             await writing
 
     async def _close_step(self) -> None:
         progress, scores = self.progress, {}
         if self._is_validation_due():
-            await self._publish()
+            await self._publish(self.replicas)
             with progress.timing("testing"):
                 by_set = await self.validator.run(progress.validation)
             scores = validation_metrics(by_set)
@@ -104,7 +105,7 @@ class Loop:
         line = progress.metrics | scores | (speed_metrics(progress.metrics, self.devices) if progress.step else {})
         progress.metrics, progress.validation, progress.is_logged = {}, PoolState(), True
         # The next step has begun for the samplers, so this is part of its time.
-        if progress.step < self.steps and self.replicas.version == progress.step and self.stop.time is None:
+        if progress.step < self.steps and self.pool.replicas.version == progress.step and self.stop.time is None:
             self.pool.go_on()
         with progress.timing("step"):
             if progress.step or scores:
@@ -118,12 +119,12 @@ class Loop:
         is_interval = options.every_steps is not None and step % options.every_steps == 0
         return bool(options.sets) and (step == 0 or step >= self.steps or is_interval)
 
-    async def _publish(self) -> None:
+    async def _publish(self, replicas: Replicas) -> None:
         self.stop.check()
-        if self.replicas.version != self.progress.step:
+        if replicas.version != self.progress.step:
             await self._settle()
             with self.progress.timing("update_weights"):
-                await self.replicas.publish(self.progress.step, self.learner.policy.send_weights)
+                await replicas.publish(self.progress.step, self.learner.models.policy.send_weights)
 
     async def _settle(self) -> None:
         with self.progress.timing("gen"):
@@ -131,7 +132,7 @@ class Loop:
 
     async def _interrupt_learner(self) -> None:
         await self.stop.wait()
-        await self.learner.interrupt()
+        await self.learner.models.interrupt()
 
     async def _save_now(self) -> None:
         await self.saver.save(self.progress)

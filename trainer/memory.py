@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from trainer.adapter import Adapter
 from trainer.config import Config
+from trainer.config.companions import Companion
+from trainer.model_files import ModelFiles
 from trainer.model_shape import ModelShape
 from trainer.placement import Placement
 
@@ -16,6 +18,9 @@ OWN_MEMORY_UTILIZATION = 0.9
 PROCESS_BYTES = 3 * 2**29
 """An allowance for what no allocator counts: a process's context, kernels and communicators."""
 
+_STATE_BYTES = {"none": 12, "optimizer": 4, "all": 0}
+"""Of a trained parameter at rest, by `trainer.offload`."""
+
 _PASS = (
     "lower trainer.max_tokens_per_device (with a higher trainer.sequence_parallel, if a sequence needs it), "
     "set trainer.gradient_checkpointing or trainer.offload, or add devices"
@@ -24,6 +29,9 @@ _STATE = "add devices, or raise trainer.shard_devices"
 _BESIDE = "lower rollout.vllm.gpu_memory_utilization, or set trainer.offload=all"
 _PHASES = {
     "FsdpEngine": ("loading the learner", _STATE),
+    "CriticEngine": ("loading the critic", _STATE),
+    "RewardModelEngine": ("loading the reward model", _STATE),
+    "likeliest": ("asking the teacher", _PASS),
     "forward": ("computing log-probs", _PASS),
     "forward_backward": ("training", _PASS),
     "step": ("stepping the optimizer", _STATE),
@@ -115,4 +123,21 @@ def learner_bytes(config: Config, shape: ModelShape, ranks: int) -> LearnerBytes
     in_reduction = 6 * outer + 4 * outer // ranks
     passing = whole + max(kept + max(in_head, in_layer), in_reduction)
     beside = passing + moments if options.offload == "none" else max(passing, moments)
-    return LearnerBytes(weights + gradients + reference + beside, resting)
+    others, others_at_work = _companion_bytes(config, shape, shards)
+    return LearnerBytes(weights + gradients + reference + beside + others + others_at_work, resting + others)
+
+
+def _companion_bytes(config: Config, policy: ModelShape, shards: int) -> tuple[int, int]:
+    """What they all hold at rest, and the most that one adds at work. One of an unknown layout counts as the policy."""
+
+    def parameters(own: Companion) -> int:
+        shape = ModelShape.read(ModelFiles(own.path).config) if own.path else None
+        return (shape or policy).parameters
+
+    offload = config.trainer.offload
+    frozen = {own.path: parameters(own) for key, own in config.companions.items() if key != "critic"}
+    critic = parameters(config.critic) // shards if config.has_critic else 0
+    resting = (0 if offload == "all" else 2 * sum(frozen.values()) // shards) + critic * _STATE_BYTES[offload]
+    at_work = [critic * (16 - _STATE_BYTES[offload]), 2 * frozen.get(config.reward.model.path, 0)]
+    at_work += [2 * count // shards for count in frozen.values() if offload == "all"]
+    return resting, max(at_work)

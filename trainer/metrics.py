@@ -12,19 +12,23 @@ from trainer.rollout.tools.tool import ERROR_KINDS
 from trainer.types import Trajectory
 
 
-def batch_metrics(batch: Batch) -> Metrics:
+def batch_metrics(batch: Batch, is_supervised: bool) -> Metrics:
     """Of a batch that is trained."""
     trajectories = [trajectory for group in batch.groups for trajectory in group.trajectories]
-    return {
-        **_spread("critic/score", [trajectory.verdict.reward for trajectory in trajectories]),
+    sizes = {
         **_spread("prompt_length", [trajectory.prompt_length for trajectory in trajectories]),
         **_spread("response_length", [trajectory.response_length for trajectory in trajectories]),
+        "perf/total_num_tokens": sum(len(trajectory.token_ids) for trajectory in trajectories),
+    }
+    if is_supervised:
+        return sizes
+    return sizes | {
+        **_spread("critic/score", [trajectory.verdict.reward for trajectory in trajectories]),
         "response_length/clip_ratio": truncated_share(trajectories),
         **{f"reward/{name}": value for name, value in _score_means(trajectories).items()},
         **_episode_metrics(trajectories),
         "reward/overlong_penalty": fmean(trajectory.verdict.penalty for trajectory in trajectories),
         "reward/timeouts": sum(trajectory.verdict.timed_out for trajectory in trajectories),
-        "perf/total_num_tokens": sum(len(trajectory.token_ids) for trajectory in trajectories),
         **_sampler_gap(batch),
     }
 

@@ -22,7 +22,7 @@ class Placement:
 
     @property
     def is_shared(self) -> bool:
-        return self.replicas[0][0] in self.learner
+        return not self.replicas or self.replicas[0][0] in self.learner
 
     @property
     def needs_ray(self) -> bool:
@@ -53,5 +53,10 @@ def place(config: Config, platform: Platform, nodes: int, devices_per_node: int)
             faults.add(f"trainer.{key}: {size} does not divide the learner's {len(learner)} devices")
     if config.trainer.liger and not platform.is_accelerator:
         faults.add("trainer.liger: Liger's kernels need an accelerator; set it to false")
+    samples = not config.is_supervised or bool(config.validation.sets)
+    if not samples and rollout.devices != "shared":
+        faults.add("rollout.devices: supervised training without validation.sets has no samplers; set it to shared")
     faults.raise_any()
+    if not samples:
+        return Placement("torch", learner, [])
     return Placement(engine, learner, [own[first : first + split] for first in range(0, count, split)])

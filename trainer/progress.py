@@ -42,6 +42,7 @@ class Batch:
     pending_updates: list[list[int]]
     """Indices into `samples`."""
     update_metrics: list[Metrics] = field(default_factory=list)
+    pending_critic_updates: list[list[int]] = field(default_factory=list)
 
 
 @dataclass

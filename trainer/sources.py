@@ -11,7 +11,7 @@ from trainer.errors import BadInput, Faults
 from trainer.model_files import SIDE_PATTERNS, WEIGHT_PATTERN
 from trainer.user_code import names_a_file
 
-Kind = Literal["model", "data", "code"]
+Kind = Literal["model", "companion", "data", "code"]
 
 FETCH_ADVICE = "run `python -m runner fetch JOB` where the hub can be reached"
 
@@ -38,6 +38,11 @@ def list_sources(config: Config, wanted: Kind) -> list[tuple[str, str]]:
 
 def _references(tree: dict[str, Any]) -> Iterator[tuple[Kind, str, dict[str, Any], str]]:
     yield "model", "model.path", tree["model"], "path"
+    distillation = tree["distillation"]
+    others = {"critic": tree["critic"], "reward.model": tree["reward"]["model"]}
+    others |= {"distillation.teacher": distillation["teacher"]}
+    others |= {f"distillation.by_source.{source}": own for source, own in distillation["by_source"].items()}
+    yield from (("companion", f"{key}.path", own, "path") for key, own in others.items() if own["path"])
     yield "data", "data.train", tree["data"], "train"
     for name, held_out in tree["validation"]["sets"].items():
         yield "data", f"validation.sets.{name}.data", held_out, "data"
@@ -67,8 +72,9 @@ def localize(config: Config, cache: Path | None = None, with_weights: bool = Tru
 
     def local(kind: Kind, key: str, reference: str) -> str:
         with faults.gather():
-            if kind == "model" and not Path(reference).is_absolute():
-                return _download(key, reference, lambda: _model(reference, config, hub_cache, with_weights))
+            if kind in ("model", "companion") and not Path(reference).is_absolute():
+                revision = config.companions.get(key.removesuffix(".path"), config.model).revision
+                return _download(key, reference, lambda: _model(reference, revision, hub_cache, with_weights))
             if reference.startswith(HUB_DATA):
                 return _download(key, reference, lambda: _data_file(reference, hub_cache))
         return reference
@@ -78,13 +84,13 @@ def localize(config: Config, cache: Path | None = None, with_weights: bool = Tru
     return localized
 
 
-def _model(name: str, config: Config, cache: Path | None, with_weights: bool) -> Any:
+def _model(name: str, revision: str, cache: Path | None, with_weights: bool) -> Any:
     from huggingface_hub import snapshot_download
 
     patterns = [*SIDE_PATTERNS, *([WEIGHT_PATTERN] if with_weights else [])]
     return snapshot_download(
         name,
-        revision=config.model.revision,
+        revision=revision,
         cache_dir=cache,
         allow_patterns=patterns,
         ignore_patterns=["*/*"],

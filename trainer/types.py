@@ -18,6 +18,14 @@ Finish = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, eq=False)
+class Demonstration:
+    """What follows a prompt in a row of supervised data."""
+
+    token_ids: Ints
+    loss_mask: Flags
+
+
+@dataclass(frozen=True, eq=False)
 class Prompt:
     """One usable row of a data set, after the chat template."""
 
@@ -28,9 +36,9 @@ class Prompt:
     data_source: str
     extra_info: Mapping[str, Any]
     messages: Sequence[dict[str, Any]] = ()
-    """Kept only where episodes have several turns."""
     tools: tuple[str, ...] = ()
     """The names of those that its tokens offer."""
+    demonstration: Demonstration | None = None
 
 
 @dataclass(frozen=True)
@@ -94,9 +102,7 @@ class Trajectory:
         """Finished, and cut at the limit, if what an environment has added leaves the policy no room."""
         if self.finish or self.response_length < max_response_tokens:
             return self
-        end = self.prompt_length + max_response_tokens
-        arrays = {name: getattr(self, name)[:end] for name in ("token_ids", "loss_mask", "log_probs", "versions")}
-        return replace(self, **arrays, finish="length")
+        return replace(self.cut(self.prompt_length + max_response_tokens), finish="length")
 
     @property
     def first_version(self) -> float:
@@ -177,6 +183,13 @@ class Sample:
     old_log_probs: Floats | None = None
     reference_log_probs: Floats | None = None
     singled_out: Flags | None = None
+    values: Floats | None = None
+    """The critic's, at the start of the step."""
+    returns: Floats | None = None
+    teacher_log_probs: Floats | None = None
+    """Of the sampled token, or of each of `teacher_ids`."""
+    teacher_ids: Ints | None = None
+    """The teacher's k likeliest in place of each sampled token, end to end."""
 
     @classmethod
     def of(cls, trajectory: Trajectory) -> Sample:

@@ -9,6 +9,7 @@ from trainer.config import Config
 from trainer.config.schema import ValidationSet
 from trainer.identity import describe_data, digest
 from trainer.inputs import Inputs
+from trainer.learner.reward_model import RewardModel
 from trainer.metrics import field_means, truncated_share
 from trainer.progress import Metrics, PoolState
 from trainer.rollout.environment import Environment
@@ -30,9 +31,15 @@ class Validator:
     """All sets go through one pool, so that no device idles through the long tail of each."""
 
     def __init__(
-        self, config: Config, inputs: Inputs, environment: Environment, replicas: Replicas, stop: StopRequest
+        self,
+        config: Config,
+        inputs: Inputs,
+        environment: Environment,
+        replicas: Replicas,
+        reward_model: RewardModel | None,
+        stop: StopRequest,
     ) -> None:
-        self._replicas, self._stop = replicas, stop
+        self._replicas, self._reward_model, self._stop = replicas, reward_model, stop
         self._names: list[str] = []
         assignments = []
         for name, held_out in config.validation.sets.items():
@@ -45,6 +52,12 @@ class Validator:
 
     async def run(self, state: PoolState) -> dict[str, list[Group]]:
         groups, _ = await RolloutPool(self._recipe, state, self._replicas, self._stop).take()
+        if self._reward_model:
+            # So that a stop while they are scored keeps the responses.
+            state.taken = groups
+            await self._replicas.make_room()
+            prompts = [self._recipe.assignment_at(group.ticket).prompt for group in groups]
+            groups = await self._reward_model.scored(groups, prompts)
         by_set: dict[str, list[Group]] = {}
         for name, group in zip(self._names, groups, strict=True):
             by_set.setdefault(name, []).append(group)

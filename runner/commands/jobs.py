@@ -134,17 +134,24 @@ def check(
 def fetch(job: JobFile, overrides: Overrides = None, axes: Axes = None, site: SiteFile = None) -> None:
     """Download a job's or a sweep's models, data, image and requirements, for nodes that have no internet."""
     from runner.software import fetch_software, software_key
+    from trainer.companions import companion_faults
     from trainer.model_files import ModelFiles
     from trainer.sources import list_sources, localize
 
     _, plans = _plan(Layers(job, overrides or (), find_site(site), False), overrides or (), axes)
-    distinct = {(plan.config.model, *list_sources(plan.config, "data")): plan for plan in plans}
+    distinct = {
+        repr((plan.config.model, plan.config.companions, list_sources(plan.config, "data"))): plan for plan in plans
+    }
     faults, sources = Faults(), []
     for plan in distinct.values():
         with faults.gather():
             config = localize(plan.config, plan.job.cache)
-            sources += [*list_sources(config, "model"), *list_sources(config, "data")]
-            faults.add(*ModelFiles(config.model.path).weight_faults())
+            sources += [
+                *list_sources(config, "model"),
+                *list_sources(config, "companion"),
+                *list_sources(config, "data"),
+            ]
+            faults.add(*ModelFiles(config.model.path).weight_faults(), *companion_faults(config))
     files = [(key, path) for key, path in sources if key != "model.path" and path[0] == "/"]
     faults.add(*(f"{key}: no such file: {path}" for key, path in files if not Path(path).exists()))
     for plan in {software_key(plan): plan for plan in plans}.values():

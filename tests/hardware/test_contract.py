@@ -75,7 +75,7 @@ def assert_gradient(platform, config, model):
         for budget in (25, 1000):
             got, result = await gradient_of(engines, SAMPLES, Objective(config.algorithm, TOTALS), budget)
             assert_same_gradient(got, want, tolerance(platform))
-            np.testing.assert_allclose(np.concatenate(result.log_probs), log_probs, atol=tolerance(platform))
+            np.testing.assert_allclose(np.concatenate(result.figures), log_probs, atol=tolerance(platform))
 
     asyncio.run(run())
 

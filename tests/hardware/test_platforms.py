@@ -22,7 +22,7 @@ def test_mixed_precision_keeps_fp32_weights_and_nears_the_fp32_gradient(task, ti
         return await gradient_of(await start_engines(config), samples, objective, 40)
 
     (got, result), (want, log_probs) = asyncio.run(run()), padded_gradient(tiny_model, samples)
-    assert 1e-4 < np.abs(np.concatenate(result.log_probs) - log_probs.numpy()).max() < 0.05
+    assert 1e-4 < np.abs(np.concatenate(result.figures) - log_probs.numpy()).max() < 0.05
     assert_same_gradient(got, want, tolerance=0.05)
 
 

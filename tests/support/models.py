@@ -12,13 +12,13 @@ CHAT_TEMPLATE = (
 END_OF_TEXT, END_OF_TURN = 0, 2
 
 
-def save_tokenizer(folder, chat_template=CHAT_TEMPLATE):
+def save_tokenizer(folder, chat_template=CHAT_TEMPLATE, is_reversed=False):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
     # Byte-level, since transformers rebuilds a Qwen2 model's tokenizer that way whatever the files say.
     spelled = ALPHABET.replace(" ", "Ġ").replace("\n", "Ċ")
-    vocabulary = {token: index for index, token in enumerate([*SPECIAL, *spelled])}
+    vocabulary = {token: index for index, token in enumerate([*SPECIAL, *spelled[:: -1 if is_reversed else 1]])}
     backend = Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -64,3 +64,16 @@ def save_tiny_mixture(folder, **changes):
     """So many experts that a short batch leaves some without a token."""
     sizes = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
     return save_tiny_model(folder, "qwen3_moe", **sizes | {"initializer_range": 0.1} | changes)
+
+
+def save_tiny_classifier(folder, model_type="qwen3", chat_template=CHAT_TEMPLATE, is_reversed=False, **changes):
+    import torch
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    tokenizer = save_tokenizer(folder, chat_template, is_reversed)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    settings = {"vocab_size": len(tokenizer), "num_labels": 1, "pad_token_id": END_OF_TEXT, "initializer_range": 0.2}
+    torch.manual_seed(2)
+    config = AutoConfig.for_model(model_type, num_key_value_heads=2, head_dim=16, **sizes, **settings | changes)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    return Path(folder)

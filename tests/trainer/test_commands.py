@@ -12,6 +12,7 @@ import time
 import psutil
 import pytest
 
+from tests.support.models import save_tiny_classifier, save_tiny_model
 from tests.support.task import (
     ROOT,
     checkpoint_names,
@@ -92,10 +93,16 @@ def is_alive(process):
 
 @pytest.mark.slow
 def test_three_ranks_take_a_batch_that_they_do_not_divide_and_ray_stays_on_this_machine(task, tmp_path):
-    """Five prompts of two samples and seven validation rows, with every connection traced."""
+    """Five prompts of two samples and seven validation rows, with every other model, and every connection traced."""
     if not shutil.which("strace"):
         pytest.skip("needs strace (make test-deps)")
     sizes = ("trainer={steps: 2, prompts_per_step: 5}", "rollout.samples_per_prompt=2", task.validation)
+    sizes += (
+        "algorithm.advantage=gae",
+        f"reward.model.path={save_tiny_classifier(tmp_path / 'judge')}",
+        f"distillation.teacher.path={save_tiny_model(tmp_path / 'teacher', seed=3)}",
+        "distillation={loss: forward_kl, task_weight: 1}",
+    )
     trace = ["strace", "--follow-forks", "--seccomp-bpf", "--trace=connect", f"--output={tmp_path}/trace"]
     home = tmp_path / "home"
     home.mkdir()

@@ -15,8 +15,8 @@ from trainer.algorithms.corrections import importance_weights, kl_divergence, me
 from trainer.algorithms.flat import Rewards
 from trainer.algorithms.losses import SELECTORS
 from trainer.config.schema import AlgorithmConfig, ImportanceConfig
-from trainer.learner.engine import TokenOutputs
-from trainer.learner.objective import Objective, tokens_of, unflatten
+from trainer.learner.engine import TokenOutputs, Values
+from trainer.learner.objective import Objective, ValueObjective, tokens_of, unflatten
 from trainer.learner.packing import plan_micro_batches
 from trainer.rollout.environment import OverlongPenalty
 from trainer.types import Sample
@@ -97,6 +97,21 @@ def test_policy_losses(case):
         # verl's are means over the micro-batch, in float32 where they count flags; ours are its share of the update's.
         got = metrics.get(f"actor/{name}", 0.0) * tokens / len(log_probs)
         assert float(got) == pytest.approx(want, rel=1e-6, abs=1e-8), name
+
+
+@cases("value_loss")
+def test_value_loss(case):
+    inputs, params = matrices(case["inputs"]), case["params"]
+    mask = inputs["response_mask"].bool()
+    columns = [[inputs[name][row][own].numpy() for name in ("values", "returns")] for row, own in enumerate(mask)]
+    samples = [Sample(None, None, old, values=old, returns=returns) for old, returns in columns if len(old)]
+    values = inputs["vpreds"][mask].requires_grad_()
+    totals = Totals(len(values), len(samples), mask.shape[1])
+    loss, metrics = ValueObjective(params["cliprange_value"], params["loss_agg_mode"], totals)(Values(values), samples)
+    loss.backward()
+    assert_close(loss, case["outputs"]["loss"])
+    assert_close(values.grad, torch.tensor(case["outputs"]["grad_vpreds"], dtype=torch.float64)[mask])
+    assert float(metrics["critic/vf_clipfrac"]) == pytest.approx(case["outputs"]["metrics"]["vf_clipfrac"], rel=1e-6)
 
 
 @cases("kl")

@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from tests.support.models import END_OF_TEXT, save_tiny_model
 from tests.support.task import Task, checkpoint_names, metrics_of, read_lines, results_of, rows_of, weights_of
+from tests.support.watching import trained_batches
 from trainer.config.rules import ADVANTAGES, LOSSES
 from trainer.errors import BadInput, RewardError, RunError, Starved
-from trainer.learner import update
 
 DAPO = (
     "algorithm={clip_high: 0.28, dual_clip: 10, dynamic_sampling: true}",
@@ -66,8 +66,7 @@ def test_a_run_leaves_its_metrics_rollouts_checkpoint_and_model(task, tmp_path, 
 
 
 def test_the_end_token_is_trained_although_it_is_the_pad_token(task, monkeypatch):
-    batches, plan_batch = [], update.plan_batch
-    monkeypatch.setattr("trainer.loop.plan_batch", lambda *a: batches.append(plan_batch(*a)) or batches[-1])
+    batches = trained_batches(monkeypatch)
     task.train()
     ended = [sample for batch in batches for sample in batch.samples if sample.token_ids[-1] == END_OF_TEXT]
     assert ended and all(sample.loss_mask[-1] for sample in ended)

@@ -53,6 +53,16 @@ def kl_cov(tokens: Tokens, options: AlgorithmConfig) -> TokenLoss:
     return TokenLoss(-tokens.advantages * log_ratio.exp() + penalty, {"ppo_kl": log_ratio.abs()})
 
 
+def supervised(tokens: Tokens, options: AlgorithmConfig) -> TokenLoss:
+    return TokenLoss(-tokens.log_probs)
+
+
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> TokenLoss:
+    free = (values - returns) ** 2
+    bound = (values.clamp(old_values - clip, old_values + clip) - returns) ** 2
+    return TokenLoss(torch.where(bound > free, bound, free) / 2, {"vf_clipfrac": bound > free})
+
+
 def draw_within_bounds(tokens: Tokens, options: AlgorithmConfig, seed: int) -> Tensor:
     _, clipped = _clipped(_log_ratio(tokens).exp(), tokens.advantages, options)
     covariance, (low, high) = _covariance(tokens), options.cov_bounds
@@ -87,7 +97,9 @@ def _highest(values: Tensor, options: AlgorithmConfig) -> Tensor:
     return chosen
 
 
-LOSSES: dict[str, PolicyLoss] = {function.__name__: function for function in (ppo_clip, gspo, cispo, clip_cov, kl_cov)}
+LOSSES: dict[str, PolicyLoss] = {
+    function.__name__: function for function in (ppo_clip, gspo, cispo, clip_cov, kl_cov, supervised)
+}
 SELECTORS: dict[str, Selector] = {"clip_cov": draw_within_bounds, "kl_cov": take_highest_covariance}
 """The losses that need a pass over the whole update first."""
 PROPORTIONAL = ("ppo_clip", "gspo", "cispo")

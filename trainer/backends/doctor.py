@@ -156,7 +156,7 @@ class Doctor:
         if not 0 < (norm := await policy.step(1e-3)) < np.inf:
             raise RunError(f"the gradient's norm is {norm}")
         await policy.release_memory()
-        return result.log_probs
+        return result.figures
 
     async def _checkpoint(self, policy: Ranks, samples: list[Sample]) -> tuple[str, None]:
         folder = self.run.path / "trial-checkpoint"

@@ -23,6 +23,7 @@ from trainer.backends.experts import ExpertLoad, experts_fault
 from trainer.backends.lora import adapter_off, add_adapter, changing_weights
 from trainer.backends.offload import Offload
 from trainer.backends.packed_policy import PackedPolicy
+from trainer.backends.rows import Rows
 from trainer.backends.seat import COLLECTIVE_TIMEOUT, Seat
 from trainer.backends.shards import load_shards, save_shards
 from trainer.checkpoint.manifest import OPTIMIZER, WEIGHTS, FileRecords
@@ -88,10 +89,12 @@ class FsdpEngine:
             warnings.warn(f"The learner is not compiled, and so slower: {obstacle}.", stacklevel=1)
         return self._seat.platform.compiles_by_default and not obstacle
 
-    def _shard(self, trainable: bool) -> PackedPolicy:
-        platform, rows = self._seat.platform, self._seat.rows(self._config.trainer.sequence_parallel)
+    def _load_model(self, rows: Rows) -> PackedPolicy:
         # In its stored precision the model is only mapped into memory, and a layer at a time is made whole.
-        policy = PackedPolicy(load_causal_lm(self._config.model, "auto"), platform, self._device, rows)
+        return PackedPolicy(load_causal_lm(self._config.model, "auto"), self._seat.platform, self._device, rows)
+
+    def _shard(self, trainable: bool) -> PackedPolicy:
+        policy = self._load_model(self._seat.rows(self._config.trainer.sequence_parallel))
         policy.requires_grad_(trainable)
         if self._config.trainer.liger:
             use_liger(policy.lm)
@@ -105,7 +108,8 @@ class FsdpEngine:
                     dtype = torch.float32 if parameter.requires_grad else self._dtype
                     parameter.data = parameter.data.to(dtype, copy=True)
             fully_shard(module, mesh=mesh, mp_policy=precision)
-        register_fsdp_forward_method(policy, "plain_log_probs")
+        for method in ("plain_log_probs", "likeliest"):
+            register_fsdp_forward_method(policy, method)
         return policy
 
     def _make_optimizer(self) -> torch.optim.AdamW:
@@ -126,12 +130,26 @@ class FsdpEngine:
     @_marked
     @torch.no_grad()
     def forward(self, micro_batches: Sequence[MicroBatch]) -> PassResult:
-        log_probs = []
-        for samples, outputs in self._passes(micro_batches):
-            log_probs += unflatten(outputs.log_probs, samples) if samples else []
+        figures = []
+        for samples, outputs in self._passes(micro_batches, self._outputs):
+            figures += unflatten(outputs[0], samples) if samples else []
         if self._optimizer is None:
             self._put_weights_away()
-        return PassResult(log_probs, {})
+        return PassResult(figures, {})
+
+    @_marked
+    @torch.no_grad()
+    def likeliest(self, micro_batches: Sequence[MicroBatch], count: int, vocabulary: int) -> PassResult:
+        def run(samples: MicroBatch) -> Any:
+            sequences, masks = [own.token_ids for own in samples], [own.loss_mask for own in samples]
+            return self._policy.likeliest(sequences, masks, self._config.rollout.temperature, count, vocabulary)
+
+        figures: list[Any] = []
+        for samples, outputs in self._passes(micro_batches, run):
+            parts = zip(*(unflatten(own, samples) for own in outputs), strict=True) if samples else ()
+            figures += [np.rec.fromarrays(own, dtype=[("id", np.int32), ("log_prob", np.float32)]) for own in parts]
+        self._put_weights_away()
+        return PassResult(figures, {})
 
     def forward_without_adapter(self, *arguments: Any) -> PassResult:
         # peft also sets `requires_grad`, which must come back on the same tensors that lost it.
@@ -141,21 +159,29 @@ class FsdpEngine:
 
     @_marked
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Loss) -> PassResult:
-        log_probs = []
+        figures = []
         metrics: dict[str, float] = defaultdict(float)
-        for samples, outputs in self._passes(micro_batches):
+        for samples, outputs in self._passes(micro_batches, self._outputs):
             if not samples:
-                (outputs.log_probs.sum() * 0).backward()
+                (outputs[0].sum() * 0).backward()
                 continue
             value, parts = loss(outputs, samples)
             # FSDP averages over the ranks, and the loss's parts are meant to add up.
             (value * self._seat.world_size).backward()
-            log_probs += unflatten(outputs.log_probs, samples)
+            figures += unflatten(outputs[0], samples)
             for name, part in parts.items():
                 metrics[name] += float(part)
-        return PassResult(log_probs, dict(metrics) | self._expert_load.metrics())
+        return PassResult(figures, dict(metrics) | self._expert_load.metrics())
 
-    def _passes(self, micro_batches: Sequence[MicroBatch]) -> Iterator[tuple[MicroBatch, TokenOutputs]]:
+    def _outputs(self, samples: MicroBatch) -> Any:
+        sequences, masks = [own.token_ids for own in samples], [own.loss_mask for own in samples]
+        wanted = [own.teacher_ids for own in samples if own.teacher_ids is not None]
+        others = np.concatenate(wanted) if wanted else None
+        return TokenOutputs(*self._policy(sequences, masks, self._config.rollout.temperature, others))
+
+    def _passes(
+        self, micro_batches: Sequence[MicroBatch], run: Callable[[MicroBatch], R]
+    ) -> Iterator[tuple[MicroBatch, R]]:
         self._idle_weights.come_back()
         self._expert_load.clear()
         for samples in micro_batches:
@@ -165,9 +191,8 @@ class FsdpEngine:
             if stopping:
                 self._policy.zero_grad()
                 raise Stopped
-            sequences, masks = zip(*((s.token_ids, s.loss_mask) for s in samples or [FILLER]), strict=True)
             with self._expert_load.counting(self._policy.rows.own_tokens(sum(len(s.token_ids) for s in samples))):
-                outputs = TokenOutputs(*self._policy(sequences, masks, self._config.rollout.temperature))
+                outputs = run(samples or [FILLER])
             yield samples, outputs
             self._heartbeat.beat()
 

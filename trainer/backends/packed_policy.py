@@ -48,8 +48,13 @@ class PackedPolicy(nn.Module):
         for layer in self.layers():
             layer.forward = recomputing(layer.forward)
 
-    def forward(self, sequences: Sequence[Ints], masks: Sequence[Flags], temperature: float) -> tuple[Tensor, ...]:
-        """The log-prob and the entropy of each token whose mask is set. A first token's never is."""
+    def forward(
+        self, sequences: Sequence[Ints], masks: Sequence[Flags], temperature: float, others: Ints | None = None
+    ) -> tuple[Tensor, ...]:
+        """The log-prob and the entropy of each token whose mask is set. A first token's never is.
+
+        Given equally many other ids for each, also their log-probs in its place.
+        """
         sampled = np.flatnonzero(np.concatenate(masks)).astype(np.int32)
         output = self.lm.get_output_embeddings()
 
@@ -57,7 +62,21 @@ class PackedPolicy(nn.Module):
             return self._head(hidden, output.weight, output.bias, targets, temperature)
 
         targets = as_indices(np.concatenate(sequences)[sampled], self._device)
-        return self.rows.run(self.lm, sequences, sampled - 1, head, targets)
+        if others is None:
+            return self.rows.run(self.lm, sequences, sampled - 1, head, targets)
+        targets = torch.cat([targets[:, None], as_indices(others, self._device).view(len(targets), -1)], 1)
+        log_probs, entropy = self.rows.run(self.lm, sequences, sampled - 1, head, targets)
+        return log_probs[:, 0], entropy, log_probs[:, 1:]
+
+    def likeliest(
+        self, sequences: Sequence[Ints], masks: Sequence[Flags], temperature: float, count: int, vocabulary: int
+    ) -> tuple[Tensor, ...]:
+        sampled, output = np.flatnonzero(np.concatenate(masks)).astype(np.int32), self.lm.get_output_embeddings()
+
+        def head(hidden: Tensor) -> tuple[Tensor, Tensor]:
+            return self._head.likeliest(hidden, output.weight, output.bias, temperature, count, vocabulary)
+
+        return self.rows.run(self.lm, sequences, sampled - 1, head)
 
     def plain_log_probs(self, sequence: Ints) -> Tensor:
         """By the model's own forward pass and attention."""
@@ -67,7 +86,10 @@ class PackedPolicy(nn.Module):
             logits: Tensor = self.lm(input_ids=token_ids[None], use_cache=False).logits[0, :-1]
         finally:
             self.lm.set_attn_implementation(ATTENTION)
-        return logits.float().log_softmax(-1).gather(1, token_ids[1:, None])[:, 0]
+        return self._from_logits(logits, token_ids[1:])
+
+    def _from_logits(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return logits.float().log_softmax(-1).gather(1, targets[:, None])[:, 0]
 
     @torch.no_grad()
     def packing_fault(self) -> str | None:
@@ -75,7 +97,7 @@ class PackedPolicy(nn.Module):
         first, other, second = np.random.default_rng(0).integers(3, 40, (3, PROBE_TOKENS), dtype=np.int32)
         masks = [np.zeros(PROBE_TOKENS, bool), np.arange(PROBE_TOKENS) > 0]
         try:
-            packed, _ = self([first, second], masks, 1.0)
+            packed = self([first, second], masks, 1.0)[0]
         except NotImplementedError as error:
             return str(error)
         tolerance = PROBE_TOLERANCE[self._platform.compute_dtype]

@@ -5,11 +5,12 @@ import importlib.util
 import logging
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hardware import Platform
+from trainer.backends.companion_engines import CriticEngine, RewardModelEngine
 from trainer.backends.fsdp import FsdpEngine
 from trainer.backends.seat import Seat
 from trainer.backends.torch_sampler import TorchSampler
@@ -17,6 +18,7 @@ from trainer.backends.vllm_sampler import VllmSampler
 from trainer.config import Config
 from trainer.errors import BadInput
 from trainer.learner.engine import TrainEngine
+from trainer.learner.models import Models
 from trainer.learner.ranks import Ranks
 from trainer.placement import Placement, Slot, place
 from trainer.rendezvous import Rendezvous, open_rendezvous
@@ -41,15 +43,13 @@ class Machines:
 
 @dataclass(frozen=True)
 class Team:
-    policy: Ranks
-    reference: Ranks | None
+    models: Models
     replicas: Replicas
 
     async def load(self, checkpoint: Path) -> None:
         """What is offloaded comes to the device to be loaded, so samplers that share it sleep meanwhile."""
         await self.replicas.make_room()
-        await self.policy.load(checkpoint)
-        await self.policy.release_memory()
+        await self.models.load(checkpoint)
 
 
 @dataclass(frozen=True)
@@ -104,19 +104,41 @@ class Hiring:
             rendezvous = stack.enter_context(open_rendezvous(nodes[0].ip if len(nodes) > 1 else None))
             yield self._hire(placement, lambda role, slot: ray_workers.RayWorker(role, nodes[slot.node]), rendezvous)
 
-    async def start_model(self, crew: Crew, name: str) -> Ranks:
-        trainable = self.for_training and name == "policy"
+    async def start_model(
+        self, crew: Crew, name: str, kind: type[FsdpEngine] = FsdpEngine, config: Config | None = None
+    ) -> Ranks:
+        config, trainable = config or self.config, self.for_training and name in ("policy", "critic")
         engines: list[Remote[TrainEngine]] = await gather(
-            create(worker, name, FsdpEngine, self.config, seat, trainable, self.heartbeat)
+            create(worker, name, kind, config, seat, trainable, self.heartbeat)
             for worker, seat in zip(crew.ranks, crew.seats, strict=True)
         )
-        model = Ranks(engines, self.config.trainer.max_tokens_per_device, self.config.trainer.sequence_parallel)
+        model = Ranks(engines, config.trainer.max_tokens_per_device, config.trainer.sequence_parallel)
         await model.release_memory()
         self.heartbeat.beat()
         return model
 
+    async def _start_models(self, crew: Crew) -> Models:
+        config, policy = self.config, await self.start_model(crew, "policy")
+        models = Models(policy)
+        if config.reward.model.path:
+            scorer = config.of_companion(config.reward.model, sequence_parallel=1, compile=False, liger=False)
+            models = replace(models, reward_model=await self.start_model(crew, "reward", RewardModelEngine, scorer))
+        if not self.for_training:
+            return models
+        if config.algorithm.kl.coefficient > 0:
+            reference = policy.without_adapter() if config.model.lora.rank else await self.start_model(crew, "start")
+            models = replace(models, reference=reference)
+        if config.has_critic:
+            critic = await self.start_model(crew, "critic", CriticEngine, config.of_companion(config.critic))
+            models = replace(models, critic=critic)
+        teachers = {str(own.path): config.of_companion(own) for own in config.distillation.teachers.values()}
+        started = {folder: await self.start_model(crew, folder, config=own) for folder, own in teachers.items()}
+        return replace(models, teachers=started)
+
     async def start_samplers(self, crew: Crew) -> Replicas:
         config, placement, platform = self.config, crew.placement, self.machines.platform
+        if not placement.replicas:
+            return Replicas.none()
         factory = SAMPLERS[placement.engine]
         samplers = await gather(
             create(worker, "sampler", factory, config, platform, [slot.device for slot in slots], self.end_tokens)
@@ -137,16 +159,8 @@ class Hiring:
         )
 
     async def _start(self, crew: Crew) -> Team:
-        async def start_learner() -> tuple[Ranks, Ranks | None]:
-            policy = await self.start_model(crew, "policy")
-            has_reference = self.for_training and self.config.algorithm.kl.coefficient > 0
-            if has_reference and self.config.model.lora.rank:
-                return policy, policy.without_adapter()
-            return policy, await self.start_model(crew, "reference") if has_reference else None
-
         # Loading a model changes the state of its whole process, and vLLM measures its device as it starts.
         if not crew.placement.needs_ray or (crew.placement.is_shared and self.machines.platform.is_accelerator):
-            return Team(*await start_learner(), await self.start_samplers(crew))
-        starts: list[Awaitable[Any]] = [start_learner(), self.start_samplers(crew)]
-        (policy, reference), replicas = await gather(starts)
-        return Team(policy, reference, replicas)
+            return Team(await self._start_models(crew), await self.start_samplers(crew))
+        starts: list[Awaitable[Any]] = [self._start_models(crew), self.start_samplers(crew)]
+        return Team(*await gather(starts))

@@ -15,6 +15,8 @@ from trainer.run_folder import FORMAT
 MANIFEST = "manifest.json"
 WEIGHTS = "weights"
 OPTIMIZER = "optimizer"
+CRITIC = f"{OPTIMIZER}/critic"
+"""Like the optimizer's state, a critic is needed only to go on training."""
 MODEL_FILES = "model_files"
 
 FileRecords = dict[str, list[int]]

@@ -16,7 +16,7 @@ from trainer.checkpoint.staging import Staging
 from trainer.checkpoint.state import encode_progress
 from trainer.config import Config
 from trainer.errors import RunError, WorkerDied
-from trainer.learner.ranks import Ranks
+from trainer.learner.models import Models
 from trainer.model_files import copy_side_files
 from trainer.progress import Metrics, Progress
 from trainer.run_folder import checkpoint_place, step_name
@@ -27,13 +27,13 @@ class Saver:
         self,
         config: Config,
         staging: Staging,
-        policy: Ranks,
+        models: Models,
         dtype: str,
         start: Progress,
         newest: Checkpoint | None,
     ) -> None:
         self.newest = newest
-        self._config, self._staging, self._policy, self._dtype = config, staging, policy, dtype
+        self._config, self._staging, self._models, self._dtype = config, staging, models, dtype
         self._saved_state = _digest(start)
         self._saved_at = time.monotonic()
         self._writing: asyncio.Task[None] | None = None
@@ -63,7 +63,7 @@ class Saver:
         draft = self._staging.path / name
         self._staging.require_ownership()
         if not is_known:
-            await self._policy.begin_save(draft)
+            await self._models.begin_save(draft)
         self._saved_state, self._saved_at = state, time.monotonic()
         self._writing = asyncio.create_task(self._write(draft, manifest, encode_progress(progress)))
 
@@ -86,7 +86,7 @@ class Saver:
 
     async def _write(self, draft: Path, manifest: Manifest, state: dict[str, bytes]) -> None:
         try:
-            shards = await self._policy.finish_save() if manifest.weights == draft.name else {}
+            shards = await self._models.finish_save() if manifest.weights == draft.name else {}
             self.newest = await asyncio.to_thread(self._commit, draft, manifest, shards, state)
         except WorkerDied:
             raise

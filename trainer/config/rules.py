@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from trainer.config.combinations import combination_conditions, combination_faults
 from trainer.config.episodes import episode_faults
 from trainer.config.layers import suggest
-from trainer.config.schema import Config, RewardConfig
+from trainer.config.schema import NO_REWARD, SUPERVISED, Config, RewardConfig
 from trainer.user_code import names_a_file
 
 Fault = tuple[str, str]
@@ -17,7 +18,7 @@ Fault = tuple[str, str]
 GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_plus_plus_baseline")
 ADVANTAGES = (*GROUP_ADVANTAGES, "reinforce_plus_plus", "remax")
 LOSSES = ("ppo_clip", "gspo", "cispo", "clip_cov", "kl_cov")
-REWARDS = ("math",)
+REWARDS = ("math", NO_REWARD)
 
 OWNED_VLLM_KEYS = {
     "model": "set model.path",
@@ -56,7 +57,8 @@ def config_faults(config: Config) -> Iterator[Fault]:
     yield from _name_faults(config)
     yield from _validation_faults(config)
     yield from episode_faults(config)
-    for key, has_effect, need in _conditions(config):
+    yield from combination_faults(config)
+    for key, has_effect, need in (*_conditions(config), *combination_conditions(config)):
         if not has_effect and _is_changed(config, key):
             yield key, f"does nothing without {need}; remove it, or set it to null"
 
@@ -79,7 +81,8 @@ def _size_faults(config: Config) -> Iterator[Fault]:
             f"{trainer.max_tokens_per_device} can't hold the longest sequence; raise it to {least}, "
             "raise trainer.sequence_parallel, or lower data.max_prompt_tokens or rollout.max_response_tokens",
         )
-    if rollout.samples_per_prompt == 1 and (algorithm.advantage in GROUP_ADVANTAGES or algorithm.dynamic_sampling):
+    compares = algorithm.advantage in GROUP_ADVANTAGES and config.learns_from_reward
+    if rollout.samples_per_prompt == 1 and (compares or algorithm.dynamic_sampling):
         user = "dynamic sampling" if algorithm.dynamic_sampling else algorithm.advantage
         yield (
             "rollout.samples_per_prompt",
@@ -106,11 +109,8 @@ def _unknown(key: str, name: str, built_in: Sequence[str]) -> Iterator[Fault]:
 
 
 def _name_faults(config: Config) -> Iterator[Fault]:
-    if config.algorithm.advantage == "gae":
-        yield "algorithm.advantage", "gae needs a critic, which Baton does not train; try reinforce_plus_plus"
-    else:
-        yield from _unknown("algorithm.advantage", config.algorithm.advantage, ADVANTAGES)
-    yield from _unknown("algorithm.loss", config.algorithm.loss, LOSSES)
+    yield from _unknown("algorithm.advantage", config.algorithm.advantage, (*ADVANTAGES, "gae"))
+    yield from _unknown("algorithm.loss", config.algorithm.loss, (*LOSSES, SUPERVISED))
     yield from reward_faults(config.reward)
     for key in config.rollout.vllm:
         if reason := OWNED_VLLM_KEYS.get(key.replace("-", "_")):
@@ -157,8 +157,8 @@ def _conditions(config: Config) -> Iterator[tuple[str, bool, str]]:
     yield for_losses("cov_fraction", "clip_cov", "kl_cov")
     yield for_losses("cov_bounds", "clip_cov")
     yield for_losses("cov_kl_coefficient", "kl_cov")
-    discounts = algorithm.advantage == "reinforce_plus_plus" or names_a_file(algorithm.advantage)
-    yield "algorithm.gamma", discounts, "algorithm.advantage=reinforce_plus_plus"
+    discounts = algorithm.advantage in ("reinforce_plus_plus", "gae") or names_a_file(algorithm.advantage)
+    yield "algorithm.gamma", discounts, "algorithm.advantage=reinforce_plus_plus or gae"
     yield "trainer.max_lag", config.trainer.mode == "async", "trainer.mode=async"
     yield "algorithm.max_filtered_batches", algorithm.dynamic_sampling, "algorithm.dynamic_sampling"
     for key in ("apply_to", "estimator", "target"):

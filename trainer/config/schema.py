@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from trainer.config.companions import Companion, CriticConfig, DistillationConfig, RewardModelConfig
 from trainer.config.episodes import EpisodeConfig
 from trainer.config.fields import (
     DataReference,
@@ -15,6 +16,8 @@ from trainer.config.fields import (
     Options,
     Section,
 )
+
+NO_REWARD, SUPERVISED = "none", "supervised"
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 DataFiles = Annotated[Many[DataReference], Field(min_length=1)]
@@ -38,7 +41,7 @@ class ModelConfig(Section):
     revision: str = "main"
     """The branch, tag or commit of a hub name."""
     trust_remote_code: bool = False
-    """Whether Python files that come with the model may run."""
+    """Whether Python files that come with the model may run, and those of a critic, reward model or teacher."""
     lora: LoraConfig = LoraConfig()
 
 
@@ -65,7 +68,7 @@ class DataConfig(Section):
 
 class RewardFunction(Section):
     function: FunctionReference = "math"
-    """`math`, or `FILE.py:FUNCTION`."""
+    """`math`, `none`, or `FILE.py:FUNCTION`."""
     kwargs: Options = Field(default_factory=dict)
     """Further keyword arguments of the function."""
 
@@ -73,6 +76,7 @@ class RewardFunction(Section):
 class RewardConfig(RewardFunction):
     by_source: Named[RewardFunction] = Field(default_factory=dict)
     """Another function for the rows of a `data_source`."""
+    model: RewardModelConfig = RewardModelConfig()
     overlong_buffer_tokens: NonNegativeInt = 0
     """A response that reaches into this many last tokens of its limit loses reward, linearly."""
     overlong_penalty: PositiveFloat = 1.0
@@ -191,10 +195,11 @@ class ImportanceConfig(Section):
 
 class AlgorithmConfig(Section):
     advantage: FunctionReference = "grpo"
-    """`grpo`, `dr_grpo`, `rloo`, `reinforce_plus_plus`, `reinforce_plus_plus_baseline`, `remax`, or
-    `FILE.py:FUNCTION`."""
+    """`grpo`, `dr_grpo`, `rloo`, `reinforce_plus_plus`, `reinforce_plus_plus_baseline`, `remax`, `gae`
+    (which trains a critic), or `FILE.py:FUNCTION`."""
     loss: FunctionReference = "ppo_clip"
-    """`ppo_clip`, `gspo`, `cispo`, `clip_cov`, `kl_cov`, or `FILE.py:FUNCTION`."""
+    """`ppo_clip`, `gspo`, `cispo`, `clip_cov`, `kl_cov`, or `FILE.py:FUNCTION`. `supervised` trains on the data's
+    own responses, and samples none."""
     aggregation: Aggregation = "token-mean"
     """How the losses of an update's tokens become one number."""
     clip_low: Fraction = 0.2
@@ -210,7 +215,9 @@ class AlgorithmConfig(Section):
     cov_kl_coefficient: NonNegativeFloat = 0.1
     """`kl_cov`: the weight of the penalty on the singled-out tokens."""
     gamma: Fraction = 1.0
-    """`reinforce_plus_plus`: the discount for each token."""
+    """`reinforce_plus_plus`, `gae`: the discount for each token."""
+    gae_lambda: Fraction = 1.0
+    """`gae`: at 1 an advantage is the return less the critic's value; lower, it leans on the later values."""
     entropy_bonus: NonNegativeFloat = 0.0
     """The weight of the entropy that is taken from the loss."""
     dynamic_sampling: bool = False
@@ -303,10 +310,43 @@ class Config(Section):
     rollout: RolloutConfig = RolloutConfig()
     trainer: TrainerConfig = TrainerConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    critic: CriticConfig = CriticConfig()
+    distillation: DistillationConfig = DistillationConfig()
     optim: OptimConfig = OptimConfig()
     validation: ValidationConfig = ValidationConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     logging: LoggingConfig = LoggingConfig()
+
+    @property
+    def has_critic(self) -> bool:
+        return self.algorithm.advantage == "gae"
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.algorithm.loss == SUPERVISED
+
+    @property
+    def learns_from_reward(self) -> bool:
+        return not self.is_supervised and (not self.distillation.teachers or self.distillation.task_weight > 0)
+
+    @property
+    def companions(self) -> dict[str, Companion]:
+        """The other models that are named, by their keys."""
+        named = {"critic": self.critic, "reward.model": self.reward.model, **self.distillation.teachers}
+        return {key: own for key, own in named.items() if own.path}
+
+    @property
+    def model_paths(self) -> dict[str, str]:
+        return {"model": self.model.path} | {key: str(own.path) for key, own in self.companions.items()}
+
+    def of_companion(self, companion: Companion, **trainer: Any) -> "Config":
+        """As if that were the model, which has no adapter and no vLLM, and with these changes to `trainer`."""
+        changes = {
+            "model": self.model.model_copy(update={"path": companion.path or self.model.path, "lora": LoraConfig()}),
+            "rollout": self.rollout.model_copy(update={"engine": "torch", "tensor_parallel": 1}),
+            "trainer": self.trainer.model_copy(update=trainer),
+        }
+        return self.model_copy(update=changes)
 
     @property
     def settled_algorithm(self) -> AlgorithmConfig:

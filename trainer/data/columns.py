@@ -30,6 +30,7 @@ ANSWER_NAMES = (
     ),
     ("solution", "output"),
 )
+REPLY_NAMES = (("response", "completion", "output"), ("solution",), ("answer", "target"))
 NO_ANSWER = "none"
 MAX_DEPTH = 8
 MAX_LISTED = 30
@@ -49,12 +50,18 @@ class Wanted:
     answer: str | None
     must_exist: bool
     """Otherwise a file that lacks a chosen column is read by the usual names."""
+    has_replies: bool = False
+    """Whether a row holds responses to train on: in its chat, or else in place of an answer."""
+
+    @property
+    def answer_names(self) -> Sequence[Sequence[str]]:
+        return REPLY_NAMES if self.has_replies else ANSWER_NAMES
 
     def is_prompt(self, name: str) -> bool:
         return _is_among(name, self.prompt, PROMPT_NAMES)
 
     def is_answer(self, name: str) -> bool:
-        return _is_among(name, self.answer, ANSWER_NAMES)
+        return _is_among(name, self.answer, self.answer_names)
 
     def is_row_label(self, column: Column) -> bool:
         """Whether the column only numbers the rows, so that copies may differ in it."""
@@ -89,9 +96,10 @@ def find_layout(records: Sequence[Record], wanted: Wanted) -> Layout:
     answer = None
     with faults.gather():
         prompt = finder.find("prompt", wanted.prompt, (("prompt",),) if is_verl else PROMPT_NAMES)
-    if plain(wanted.answer or "") != NO_ANSWER:
+    is_all_chat = wanted.has_replies and not (wanted.answer or any(map(wanted.is_answer, names)))
+    if plain(wanted.answer or "") != NO_ANSWER and not is_all_chat:
         with faults.gather():
-            answer = finder.find("answer", wanted.answer, ANSWER_NAMES)
+            answer = finder.find("answer", wanted.answer, wanted.answer_names)
     faults.raise_any()
     if prompt == answer:
         raise BadInput(

@@ -61,6 +61,12 @@ class Dialogue:
     def after_message(self, end_token: int, text: str) -> list[int]:
         return self._glue(end_token, [{"role": "user", "content": self._defused(text)}])
 
+    def after_messages(self, end_token: int, messages: Messages) -> list[int]:
+        """Results of tools, or any others."""
+        if all(message["role"] == "tool" for message in messages):
+            return self.after_results(end_token, [message["content"] for message in messages])
+        return self._glue(end_token, messages)
+
     def spelled_turn(self, token_ids: Ints) -> str:
         """Of a turn that has ended. Special tokens stay, since some models' `<tool_call>` is one."""
         return str(self._tokenizer.decode(token_ids[:-1].tolist()))

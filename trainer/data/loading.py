@@ -9,6 +9,7 @@ from typing import Any
 from trainer.config.schema import DataConfig
 from trainer.data.chat import ChatEncoder
 from trainer.data.columns import Wanted
+from trainer.data.demonstrations import Demonstrator
 from trainer.data.dialogue import Dialogue, Schemas
 from trainer.data.messages import Messages
 from trainer.data.problems import Problem, read_problems
@@ -40,17 +41,25 @@ class Offer:
 
 
 def load_prompts(
-    files: Sequence[str], data: DataConfig, tokenizer: Any, *, key: str, drop_long: bool, offer: Offer | None = None
+    files: Sequence[str],
+    data: DataConfig,
+    tokenizer: Any,
+    *,
+    key: str,
+    drop_long: bool,
+    offer: Offer | None = None,
+    shown: Demonstrator | None = None,
 ) -> PromptSet:
     """`files` are local paths or `generated://` addresses, and `key` is where the config names them.
 
-    Without `drop_long` a prompt over the limit is a fault: dropping it would change a benchmark unseen.
+    Without `drop_long` a prompt over the limit is a fault: dropping it would change a benchmark unseen. With `shown`,
+    each row holds the responses to train on.
     """
     faults = Faults()
     with faults.gather():
         encoder = ChatEncoder(tokenizer, data)
     with faults.gather():
-        rows, layouts = _read_files(files, data, key)
+        rows, layouts = _read_files(files, data, key, shown is not None)
     faults.raise_any()
     if offer and offer.tools:
         rows = _with_tools(rows, offer.tools, key)
@@ -64,15 +73,7 @@ def load_prompts(
     limit = data.max_prompt_tokens
     kept = first_rows.values() if data.fold_repeats else range(len(rows))
     prompts = [
-        Prompt(
-            row,
-            ids,
-            problem.ground_truth,
-            problem.data_source,
-            problem.extra_info,
-            problem.messages if offer else (),
-            problem.tools,
-        )
+        Prompt(row, ids, problem.ground_truth, problem.data_source, problem.extra_info, problem.messages, problem.tools)
         for row in kept
         if len(ids := tokens[(problem := rows[row]).prompt_key]) <= limit
     ]
@@ -85,6 +86,9 @@ def load_prompts(
             f"the shortest has {min(sizes)} tokens, and a limit of {max(sizes)} holds them all"
         )
 
+    too_long = len(kept) - len(prompts)
+    if shown:
+        prompts = shown.attach(prompts, rows, key)
     lengths = [len(prompt.token_ids) for prompt in prompts]
     answers = Counter(prompt for prompt, _ in {(item.prompt_key, item.answer_key) for item in unrepeated})
     first_encoder, (first_chat,) = _as_shown([rows[prompts[0].row]], encoder, offer)
@@ -95,6 +99,7 @@ def load_prompts(
         folded=len(rows) - len(kept),
         conflicting=sum(count > 1 for count in answers.values()),
         too_long=len(kept) - len(prompts),
+        long_replies=len(kept) - len(prompts) - too_long,
         used=len(prompts),
         min_prompt_tokens=min(lengths),
         median_prompt_tokens=statistics.median_low(lengths),
@@ -107,9 +112,9 @@ def load_prompts(
     return PromptSet(prompts, report)
 
 
-def _read_files(files: Sequence[str], data: DataConfig, key: str) -> tuple[list[Problem], list[str]]:
+def _read_files(files: Sequence[str], data: DataConfig, key: str, has_replies: bool) -> tuple[list[Problem], list[str]]:
     # Columns are named once, for the training data, and a public benchmark can't be expected to share them.
-    wanted = Wanted(data.prompt_column, data.answer_column, must_exist=key == TRAINING_KEY)
+    wanted = Wanted(data.prompt_column, data.answer_column, must_exist=key == TRAINING_KEY, has_replies=has_replies)
     rows: list[Problem] = []
     layouts = []
     faults = Faults()

@@ -16,8 +16,8 @@ _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\]\s*"""
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
-def to_messages(value: Any, data: DataConfig) -> Messages:
-    """Raises ValueError with the rest of a sentence about the prompt."""
+def read_chat(value: Any) -> Messages:
+    """Like `as_prompt`, it raises ValueError with the rest of a sentence about the prompt."""
     if isinstance(value, str):
         value = _parse_chat(value) if _CHAT_AS_TEXT.fullmatch(value) else [{"role": "user", "content": value}]
     if value is None or value == []:
@@ -26,7 +26,10 @@ def to_messages(value: Any, data: DataConfig) -> Messages:
         raise ValueError(f"is a list of texts; give each prompt a row of its own: {excerpt(value)}")
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise ValueError(f"must be text or a list of role and content messages, not {excerpt(value)}")
-    messages = [_message(item) for item in value]
+    return [_message(item) for item in value]
+
+
+def as_prompt(messages: Messages, data: DataConfig) -> Messages:
     roles = [message["role"] for message in messages]
     if "user" not in roles:
         raise ValueError("has no user message")

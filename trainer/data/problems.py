@@ -9,7 +9,7 @@ from trainer.config.schema import DataConfig
 from trainer.data.answers import boxed_result, cell_answer, ground_truth
 from trainer.data.columns import Layout, Wanted, columns_found, dotted, find_layout, plain, value_at
 from trainer.data.files import read_table, stem_of
-from trainer.data.messages import Messages, to_messages
+from trainer.data.messages import Messages, as_prompt, read_chat
 from trainer.data.records import Record, excerpt, raise_any
 
 
@@ -27,6 +27,8 @@ class Problem:
     answer_key: bytes
     repeat_key: bytes
     """Equal for rows that neither the policy nor a reward can tell apart, other than by an index or id."""
+    replies: Messages
+    """For supervised training, the chat from the assistant's first message on."""
     tools: tuple[str, ...] = ()
 
     def with_tools(self, tools: tuple[str, ...]) -> "Problem":
@@ -64,7 +66,8 @@ class _RowReader:
         for name in self.layout.media:
             if record.values.get(name):
                 raise ValueError(f"has {name}, and only text is trained on")
-        messages, answer, extra_info = self._messages(record), self._answer(record), self._extra_info(record)
+        (messages, replies), extra_info = self._chat(record), self._extra_info(record)
+        answer = None if replies else self._answer(record)
         named_source = value_at(record.values, self.layout.source)
         source = self.default_source if named_source in (None, "") else str(named_source)
         telling = {
@@ -72,17 +75,33 @@ class _RowReader:
             for name, value in extra_info.items()
             if value is not None and not self.wanted.is_row_label((name,))
         }
-        prompt_key, answer_key = _digest(messages), _digest(answer)
+        prompt_key, answer_key = _digest(messages), _digest(replies or answer)
         repeat_key = _digest([prompt_key, answer_key, source, telling])
         return Problem(
-            self.file, record.place, messages, answer, source, extra_info, prompt_key, answer_key, repeat_key
+            self.file, record.place, messages, answer, source, extra_info, prompt_key, answer_key, repeat_key, replies
         )
 
-    def _messages(self, record: Record) -> Messages:
+    def _chat(self, record: Record) -> tuple[Messages, Messages]:
+        """The prompt, and the replies."""
         try:
-            return to_messages(value_at(record.values, self.layout.prompt), self.data)
+            chat = read_chat(value_at(record.values, self.layout.prompt))
+            if not self.wanted.has_replies:
+                return as_prompt(chat, self.data), []
+            if chat[-1]["role"] != "assistant":
+                chat += self._last_reply(record)
+            first = [message["role"] for message in chat].index("assistant")
+            return as_prompt(chat[:first], self.data), chat[first:]
         except ValueError as error:
             raise ValueError(f"the prompt in `{dotted(self.layout.prompt)}` {error}") from None
+
+    def _last_reply(self, record: Record) -> Messages:
+        reply = value_at(record.values, self.layout.answer)
+        if reply is None or reply in ("", []):
+            raise ValueError("has no response to train on; end it with the assistant's message, or fill in `response`")
+        replies = read_chat(reply if isinstance(reply, list) else [{"role": "assistant", "content": _spelled(reply)}])
+        if replies[-1]["role"] != "assistant":
+            raise ValueError("has a response that doesn't end with the assistant's message")
+        return replies
 
     def _answer(self, record: Record) -> Any:
         column = self.layout.answer
@@ -110,6 +129,10 @@ class _RowReader:
         if not isinstance(fields, dict):
             raise ValueError(f"`extra_info` must be a struct or a JSON object, not {excerpt(own)}")
         return others | fields
+
+
+def _spelled(reply: Any) -> Any:
+    return str(reply) if isinstance(reply, int | float) else reply
 
 
 def _digest(value: Any) -> bytes:

@@ -33,6 +33,8 @@ class DataReport:
     """The first prompt used, as the model sees it."""
     tools: dict[str, int] = field(default_factory=dict)
     """Rows used, by the tools that they are offered."""
+    long_replies: int = 0
+    """Those of `too_long` whose responses, which supervised training reads, are what is too long."""
 
     def lines(self) -> list[str]:
         lines = [f"{_count(self.rows, 'row')}, {_count(self.distinct, 'distinct prompt')}, {self.used:,} used"]
@@ -47,8 +49,10 @@ class DataReport:
             )
         if self.conflicting:
             lines.append(f"{_count(self.conflicting, 'prompt')} with conflicting answers, all of them kept")
-        if self.too_long:
-            lines.append(f"{_count(self.too_long, 'row')} dropped as longer than data.max_prompt_tokens")
+        if long_prompts := self.too_long - self.long_replies:
+            lines.append(f"{_count(long_prompts, 'row')} dropped as longer than data.max_prompt_tokens")
+        if self.long_replies:
+            lines.append(f"{_count(self.long_replies, 'row')} dropped as longer than rollout.max_response_tokens")
         if self.tools:
             lines.append("tools: " + ", ".join(f"{name} ({_count(rows, 'row')})" for name, rows in self.tools.items()))
         return [

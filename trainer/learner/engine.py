@@ -5,37 +5,45 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
+from numpy.typing import NDArray
 from torch import Tensor
 
 from trainer.checkpoint.manifest import FileRecords
-from trainer.types import Floats, Sample
+from trainer.types import Sample
 from trainer.weights import Route
 
 MicroBatch = Sequence[Sample]
 """Packed into one row. It is empty where a rank has only to keep pace with the others."""
 
 
-@dataclass(frozen=True)
-class TokenOutputs:
-    """One value for each sampled token of a micro-batch."""
+class TokenOutputs(NamedTuple):
+    """A language model's, for each sampled token of a micro-batch."""
 
     log_probs: Tensor
     entropy: Tensor
+    at_teacher_ids: Tensor | None = None
+    """[tokens, k] Log-probs, for samples that have such ids."""
+
+
+class Values(NamedTuple):
+    """A critic's or a reward model's."""
+
+    values: Tensor
 
 
 @dataclass(frozen=True)
 class PassResult:
-    log_probs: list[Floats]
-    """For each sample, in the order given."""
+    figures: list[NDArray[Any]]
+    """The model's first output, log-probs or values, for each sample in the order given."""
     metrics: dict[str, float]
     """This rank's part of each; the ranks' parts add up."""
 
 
 class Loss(Protocol):
-    def __call__(self, outputs: TokenOutputs, samples: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
-        """A micro-batch's part of the update's loss, and of each metric."""
+    def __call__(self, outputs: Any, samples: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        """A micro-batch's part of the update's loss, and of each metric, from `TokenOutputs` or `Values`."""
 
 
 class TrainEngine(Protocol):
@@ -48,6 +56,9 @@ class TrainEngine(Protocol):
 
     def forward_without_adapter(self, micro_batches: Sequence[MicroBatch]) -> PassResult:
         """`forward`, by the starting model beneath a LoRA adapter."""
+
+    def likeliest(self, micro_batches: Sequence[MicroBatch], count: int, vocabulary: int) -> PassResult:
+        """In each sampled token's place, the `id` and `log_prob` of the likeliest of the first `vocabulary` ids."""
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Loss) -> PassResult:
         """Leaves the gradient of the sum of all ranks' losses."""

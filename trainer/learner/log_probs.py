@@ -38,9 +38,24 @@ class Head:
     def __call__(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
-        """Each target's log-prob and each position's entropy, in fp32. The backward pass makes each chunk again."""
-        log_probs, entropy = _ChunkedLogProbs.apply(hidden, weight, bias, targets, temperature, self)
-        return log_probs, entropy
+        """Each target's log-prob and each position's entropy, in fp32. The backward pass makes each chunk again.
+
+        A position has one target, or a row of them.
+        """
+        columns = targets if targets.ndim == 2 else targets[:, None]
+        log_probs, entropy = _ChunkedLogProbs.apply(hidden, weight, bias, columns, temperature, self)
+        return log_probs.view_as(targets), entropy
+
+    def likeliest(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float, count: int, vocabulary: int
+    ) -> tuple[Tensor, Tensor]:
+        """At each position, the ids and the log-probs of the likeliest among the first `vocabulary`."""
+        ids, log_probs = (hidden.new_empty(len(hidden), count, dtype=kind) for kind in (torch.int32, torch.float32))
+        for rows, logits in self.chunks(hidden, weight, bias):
+            top, log_total, _ = self.summarize(logits, temperature)
+            chosen, ids[rows] = logits[:, :vocabulary].topk(count)
+            log_probs[rows] = (chosen - top[:, None]) / temperature - log_total[:, None]
+        return ids, log_probs
 
     def chunks(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
         size = max(self.chunk_logits // len(weight), 1)
@@ -49,16 +64,23 @@ class Head:
             yield rows, linear(hidden[rows], weight, bias)
 
 
+def _summed_by_target(values: Tensor, targets: Tensor) -> Tensor:
+    """A row may name a token twice."""
+    first = torch.searchsorted(targets.sort(1).values, targets)
+    return torch.zeros_like(values).scatter_add_(1, first, values).gather(1, first)
+
+
 class _ChunkedLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, head: Head
     ) -> tuple[Tensor, Tensor]:
-        chosen, top, log_total, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(4))
+        top, log_total, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
+        chosen = torch.empty_like(targets, dtype=torch.float32)
         for rows, logits in head.chunks(hidden, weight, bias):
-            chosen[rows] = logits.gather(1, targets[rows, None])[:, 0]
+            chosen[rows] = logits.gather(1, targets[rows])
             top[rows], log_total[rows], entropy[rows] = head.summarize(logits, temperature)
-        log_probs = (chosen - top) / temperature - log_total
+        log_probs = (chosen - top[:, None]) / temperature - log_total[:, None]
         ctx.save_for_backward(hidden, weight, bias, targets, log_probs, entropy, top / temperature + log_total)
         ctx.temperature, ctx.head = temperature, head
         ctx.set_materialize_grads(False)
@@ -68,13 +90,15 @@ class _ChunkedLogProbs(torch.autograd.Function):
     def backward(ctx: Any, by_log_prob: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, log_probs, entropy, normalizer = ctx.saved_tensors
         # By a logit, log p(target) changes as [is target] - p, and the entropy H as -p (log p + H).
-        pull = torch.zeros_like(entropy) if by_log_prob is None else by_log_prob / ctx.temperature
+        pull = torch.zeros_like(log_probs) if by_log_prob is None else by_log_prob / ctx.temperature
         slope = None if by_entropy is None else -by_entropy / ctx.temperature
-        offset = -pull if slope is None else slope * entropy - pull
+        total = pull.sum(1)
+        offset = -total if slope is None else slope * entropy - total
         # Where p is near 1 the two terms nearly cancel, so they must meet before they are rounded.
-        at_target = -pull * log_probs.expm1()
+        own = _summed_by_target(pull, targets)
+        at_target = -own * log_probs.expm1() - (total[:, None] - own) * log_probs.exp()
         if slope is not None:
-            at_target += slope * log_probs.exp() * (log_probs + entropy)
+            at_target += slope[:, None] * log_probs.exp() * (log_probs + entropy[:, None])
         at_target = at_target.to(hidden.dtype)
         by_hidden = torch.empty_like(hidden)
         by_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
@@ -82,7 +106,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         for rows, logits in ctx.head.chunks(hidden, weight, bias):
             own_slope = None if slope is None else slope[rows]
             by_logits = ctx.head.spread(logits, ctx.temperature, normalizer[rows], offset[rows], own_slope)
-            by_logits.scatter_(1, targets[rows, None], at_target[rows, None])
+            by_logits.scatter_(1, targets[rows], at_target[rows])
             if by_bias is not None:
                 by_bias += by_logits.sum(0, dtype=torch.float32)
             by_hidden[rows] = by_logits @ weight

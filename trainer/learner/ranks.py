@@ -2,8 +2,11 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from trainer.checkpoint.manifest import FileRecords
 from trainer.errors import BadInput
@@ -25,14 +28,20 @@ class Ranks:
         self._split = sequence_parallel
 
     async def log_probs(self, samples: Sequence[Sample]) -> list[Floats]:
-        return (await self._run(samples, None)).log_probs
+        return (await self._run(samples, self._forward)).figures
+
+    async def values(self, samples: Sequence[Sample]) -> list[Floats]:
+        return (await self._run(samples, TrainEngine.forward)).figures
+
+    async def likeliest(self, samples: Sequence[Sample], count: int, vocabulary: int) -> list[NDArray[Any]]:
+        return (await self._run(samples, TrainEngine.likeliest, count, vocabulary)).figures
 
     def without_adapter(self) -> "Ranks":
         """The same engines, giving the log-probs of the starting model."""
         return _WithoutAdapter(self._engines, self._max_tokens // self._split, self._split)
 
     async def forward_backward(self, samples: Sequence[Sample], loss: Loss) -> PassResult:
-        return await self._run(samples, loss)
+        return await self._run(samples, TrainEngine.forward_backward, loss)
 
     async def step(self, lr: float) -> float:
         return (await gather(engine.call(TrainEngine.step, lr) for engine in self._engines))[0]
@@ -74,20 +83,17 @@ class Ranks:
     async def load(self, folder: Path) -> None:
         await gather(engine.call(TrainEngine.load, folder) for engine in self._engines)
 
-    async def _run(self, samples: Sequence[Sample], loss: Loss | None) -> PassResult:
+    async def _run(self, samples: Sequence[Sample], method: Callable[..., PassResult], *arguments: Any) -> PassResult:
         lengths = [len(sample.token_ids) for sample in samples]
         plan = plan_micro_batches(lengths, len(self._engines) // self._split, self._max_tokens)
         shares = [[[samples[index] for index in part] for part in parts] for parts in plan for _ in range(self._split)]
         results = await gather(
-            engine.call(self._forward, share)
-            if loss is None
-            else engine.call(TrainEngine.forward_backward, share, loss)
-            for engine, share in zip(self._engines, shares, strict=True)
+            engine.call(method, share, *arguments) for engine, share in zip(self._engines, shares, strict=True)
         )
         # The ranks that split a row all report on the whole of it.
         results = results[:: self._split]
         order = (index for parts in plan for part in parts for index in part)
-        by_index = dict(zip(order, (values for result in results for values in result.log_probs), strict=True))
+        by_index = dict(zip(order, (values for result in results for values in result.figures), strict=True))
         metrics: dict[str, float] = defaultdict(float)
         for result in results:
             for name, value in result.metrics.items():

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
+
 from trainer.types import Prompt, Score, Trajectory
 
 Generate = Callable[[Trajectory], Awaitable[Trajectory]]
@@ -47,6 +49,22 @@ class SingleTurn:
         trajectory = await generate(Trajectory.start(prompt.token_ids))
         score = await self.grade(self.decode(trajectory), prompt)
         return replace(trajectory, score=replace(score, penalty=self.penalty(trajectory.response_length)))
+
+    def can_resume(self, prompt: Prompt) -> bool:
+        return True
+
+
+class Demonstrations:
+    """Supervised training: the episode is the row's own, and nothing is sampled."""
+
+    async def __call__(self, prompt: Prompt, generate: Generate) -> Trajectory:
+        shown = prompt.demonstration
+        assert shown is not None
+        token_ids = np.concatenate([prompt.token_ids, shown.token_ids])
+        mask = np.concatenate([np.zeros(len(prompt.token_ids), bool), shown.loss_mask])
+        # No sampler gave these tokens a log-prob, and they never grow too old.
+        log_probs, versions = np.full(len(mask), np.nan, np.float32), np.full(len(mask), 2**31 - 1, np.int32)
+        return Trajectory(token_ids, mask, log_probs, versions, len(prompt.token_ids), "stop", Score(0.0))
 
     def can_resume(self, prompt: Prompt) -> bool:
         return True

@@ -37,7 +37,7 @@ class RolloutPool:
     def __init__(self, recipe: Recipe, state: PoolState, replicas: Replicas, stop: StopRequest) -> None:
         self._recipe = recipe
         self._state = state
-        self._replicas = replicas
+        self.replicas = replicas
         self._stop = stop
         self._version = NO_VERSION
         """Of the weights that the episodes sample from; none while the pool is halted."""
@@ -53,10 +53,10 @@ class RolloutPool:
 
     def go_on(self) -> None:
         """With the samplers' new weights, which are also the ones that will train on the next batch."""
-        if self._version == self._replicas.version:
+        if self._version == self.replicas.version:
             return
         state, was_halted = self._state, self._version == NO_VERSION
-        self._version = self._step = self._replicas.version
+        self._version = self._step = self.replicas.version
         earliest_use = self._step + (len(state.taken) == self._recipe.batch_groups)
         for group in list(state.admitted):
             if self._is_too_old(group, earliest_use):
@@ -90,7 +90,7 @@ class RolloutPool:
         """Collects the tokens so far, then ends the episodes. One that was being graded is graded again."""
         self._version = NO_VERSION
         try:
-            await asyncio.wait_for(self._replicas.pause(), DRAIN_SECONDS)
+            await asyncio.wait_for(self.replicas.pause(), DRAIN_SECONDS)
         except (RunError, asyncio.TimeoutError) as error:
             # What was sampled may be about to be saved, and a dead sampler must not prevent that.
             log.warning("Some unfinished responses are lost: %s", str(error) or "a sampler did not answer")
@@ -204,7 +204,7 @@ class RolloutPool:
             self._record(ticket, index, trajectory)
             while trajectory.finish is None:
                 room = sampling.max_response_tokens - trajectory.response_length
-                new = await self._replicas.generate(Request(trajectory.token_ids, room, sampling, seed), affinity)
+                new = await self.replicas.generate(Request(trajectory.token_ids, room, sampling, seed), affinity)
                 trajectory = trajectory.extended(new.token_ids, new.log_probs, new.version, new.finish)
                 self._record(ticket, index, trajectory)
             return trajectory

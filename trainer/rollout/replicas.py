@@ -48,6 +48,11 @@ class Replicas:
         self._waiting: list[_Order] = []
         self._answer_came = asyncio.Event()
 
+    @classmethod
+    def none(cls) -> "Replicas":
+        """For episodes that sample nothing. They only keep count of the version."""
+        return cls([], {}, False, Heartbeat(None))
+
     async def generate(self, request: Request, affinity: Affinity) -> Completion:
         loop = asyncio.get_running_loop()
         if not self._waiting:
@@ -112,7 +117,7 @@ class Replicas:
     async def publish(self, version: int, send_weights: SendWeights) -> None:
         await self.pause()
         await gather(sampler.call(Sampler.begin_update) for sampler in self._samplers)
-        checksums = await send_weights(self._routes)
+        checksums = await send_weights(self._routes) if self._samplers else {}
         names = list(checksums)
         receipts = await gather(sampler.call(Sampler.finish_update, version, names) for sampler in self._samplers)
         for sampler, receipt in zip(self._samplers, receipts, strict=True):

@@ -57,7 +57,7 @@ def test_the_packed_gradient_is_the_padded_one_for_any_budget(task, tmp_path, mo
     want, log_probs = padded_gradient(folder, SAMPLES, temperature=0.7)
     for got, result in gradients_by_budget(config):
         assert_same_gradient(got, want)
-        np.testing.assert_allclose(np.concatenate(result.log_probs), log_probs, atol=1e-5)
+        np.testing.assert_allclose(np.concatenate(result.figures), log_probs, atol=1e-5)
 
 
 @pytest.mark.parametrize("aggregation", typing.get_args(Aggregation))

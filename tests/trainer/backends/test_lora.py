@@ -64,7 +64,7 @@ def test_gradient_reference_and_both_exports_are_those_of_stock_peft(task, tmp_p
     want, log_probs = padded_gradient(model, SAMPLES, adapter=tmp_path / "adapter")
     assert_same_gradient(got, want)
     assert (log_probs - start).abs().max() > 0.05
-    np.testing.assert_allclose(np.concatenate(result.log_probs), log_probs, atol=1e-5)
+    np.testing.assert_allclose(np.concatenate(result.figures), log_probs, atol=1e-5)
     ids = torch.arange(40)[None]
     torch.testing.assert_close(
         stock_model(tmp_path / "merged")(ids).logits, stock_model(model, tmp_path / "adapter")(ids).logits

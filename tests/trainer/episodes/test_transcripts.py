@@ -31,7 +31,9 @@ def whole(stage, messages, **options):
     return stage.tokenizer.encode(text.removesuffix("\n"))
 
 
-@pytest.mark.parametrize(("template", "thought"), [(LIKE_QWEN2_5, "Hm."), (LIKE_QWEN3, "<think>\nHm.\n</think>\n\nSo.")])
+@pytest.mark.parametrize(
+    ("template", "thought"), [(LIKE_QWEN2_5, "Hm."), (LIKE_QWEN3, "<think>\nHm.\n</think>\n\nSo.")]
+)
 def test_the_tokens_are_the_templates_and_only_the_models_turns_are_trained_on(stage, template, thought):
     turns = [f"{thought}\n{call('add', a=1, b=2)}\n{call('echo', text=chr(10) + 'x')}", call("add", a=3, b=0), thought]
     trajectory = stage.load(TOOLS, template=template).play(*turns)

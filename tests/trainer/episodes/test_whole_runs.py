@@ -33,7 +33,7 @@ def peek(*, secret) -> str:
 def score(solution_str, ground_truth):
     return float(solution_str == ground_truth)
 '''
-COUNTER = '''
+COUNTER = """
 alive, made = set(), []
 
 
@@ -55,7 +55,7 @@ class Counter:
 
 def state():
     return alive, made
-'''
+"""
 
 
 def model_that_knows_the_format(folder):

@@ -29,6 +29,19 @@ def test_values_and_gradients_equal_those_of_full_logits(with_bias, entropy_weig
     torch.testing.assert_close(*results)
 
 
+def test_so_do_those_of_several_targets_a_position_of_which_some_are_the_same():
+    hidden, weight, bias, _ = inputs(23, with_bias=True)
+    targets, factors = torch.randint(6, (23, 4)), torch.randn(23, 4)
+    plain = torch.distributions.Categorical(logits=torch.nn.functional.linear(hidden, weight, bias) / 0.7)
+    results = []
+    for chosen, entropy in (
+        HEAD(hidden, weight, bias, targets, 0.7),
+        (plain.logits.gather(1, targets), plain.entropy()),
+    ):
+        results.append([chosen, *torch.autograd.grad((factors * chosen).sum() + entropy.sum(), [hidden, weight, bias])])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5)
+
+
 def test_no_tensor_grows_as_tokens_times_vocabulary():
     class Largest(TorchDispatchMode):
         size = 0

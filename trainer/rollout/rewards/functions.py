@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.config.schema import RewardFunction
+from trainer.config.schema import NO_REWARD, RewardFunction
 from trainer.errors import BadInput
 from trainer.rollout.rewards.math_options import MATH, MathOptions
 from trainer.rollout.rewards.protocol import Call
@@ -33,7 +33,11 @@ class BoundFunction:
         return self.function(**{name: row[name] for name in self.row_keywords}, **self.kwargs)
 
 
-def built_in_options(own: RewardFunction, key: str) -> MathOptions:
+def built_in_options(own: RewardFunction, key: str) -> MathOptions | None:
+    if own.function == NO_REWARD:
+        if own.kwargs:
+            raise BadInput(f"{key}.kwargs: {NO_REWARD} takes no options; remove them")
+        return None
     if own.function != MATH:
         raise BadInput(f"{key}.function: there is no built-in {own.function!r}; use {MATH}, or FILE.py:FUNCTION")
     return MathOptions.from_kwargs(own.kwargs, key)
@@ -42,7 +46,8 @@ def built_in_options(own: RewardFunction, key: str) -> MathOptions:
 def bind(own: RewardFunction, key: str) -> BoundFunction:
     """Imports the function, so this is for a worker. `key` is its place in the config."""
     if not names_a_file(own.function):
-        return _bind_math(built_in_options(own, key), key)
+        options = built_in_options(own, key)
+        return _bind_math(options, key) if options else BoundFunction(NO_REWARD, lambda: 0.0, (), {})
     function = load_function(own.function)
     try:
         parameters = inspect.signature(function).parameters.values()

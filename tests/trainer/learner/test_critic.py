@@ -1,0 +1,57 @@
+"""PPO with a critic."""
+
+from statistics import fmean
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForTokenClassification
+
+from tests.support.models import save_tiny_classifier
+from tests.support.stopping import train_through_stops
+from tests.support.task import metrics_of, results_of, weights_of
+from tests.support.watching import trained_batches
+from trainer.backends.fsdp import FsdpEngine
+from trainer.checkpoint.manifest import Manifest
+
+PPO = ("algorithm.advantage=gae", "critic.lr=3e-3")
+
+
+def test_the_reward_rises_and_the_critic_explains_its_variance(task):
+    sizes = ("trainer={steps: 20, prompts_per_step: 8, prompts_per_update: 4}", "optim.lr=1e-3")
+    lines = metrics_of(task.train(*PPO, *sizes, "critic.warmup_steps=2", "algorithm.gae_lambda=0.95"))
+    assert ["actor/grad_norm" in line for line in lines[:3]] == [False, False, True]
+    rewards = [line["critic/score/mean"] for line in lines]
+    assert fmean(rewards[-2:]) > fmean(rewards[:2]) + 0.25
+    explained = [line["critic/vf_explained_var"] for line in lines]
+    assert explained[0] == pytest.approx(0, abs=0.01) and fmean(explained[-5:]) > 0.3
+
+
+def test_a_warm_up_leaves_the_policy_alone(task, tiny_model):
+    run = task.train(*PPO, "critic.warmup_steps=2", "trainer.steps=2")
+    assert weights_of(run) == (tiny_model / "model.safetensors").read_bytes()
+    first, second = metrics_of(run)
+    assert first["critic/values/max"] == 0 < second["critic/values/mean"]
+
+
+def test_a_tokens_value_is_stock_transformers_of_the_state_before_it(task, tmp_path, monkeypatch):
+    start, batches = save_tiny_classifier(tmp_path / "classifier"), trained_batches(monkeypatch)
+    task.train(*PPO, f"critic.path={start}", "trainer.steps=1")
+    plain = AutoModelForTokenClassification.from_pretrained(start)
+    torch.nn.init.zeros_(plain.score.bias)
+    for sample, trajectory in zip(batches[0].samples[:4], batches[0].groups[0].trajectories, strict=True):
+        values = plain(torch.from_numpy(sample.token_ids).long()[None]).logits[0, :-1, 0].detach().numpy()
+        np.testing.assert_allclose(sample.values, values[sample.loss_mask[1:]], atol=1e-5)
+        np.testing.assert_allclose(sample.returns, trajectory.verdict.reward, atol=1e-5)
+
+
+def test_stops_in_either_models_updates_change_nothing_and_a_kept_checkpoint_sheds_its_critic(task):
+    settings = (*PPO, "trainer.prompts_per_update=2", "critic={warmup_steps: 1, value_clip: 0.01}")
+    settings += ("checkpoint={keep: 1, keep_every_steps: 2}", "algorithm.kl={coefficient: 0.1, apply_to: reward}")
+    unbroken = task.train(*settings, name="unbroken")
+    run = train_through_stops(task, FsdpEngine, "step", 3, *settings)
+    assert weights_of(run) == weights_of(unbroken)
+    assert results_of(run) == results_of(unbroken)
+    assert metrics_of(run)[-1]["critic/vf_clipfrac"] > 0
+    kept, last = (Manifest.read(run.checkpoints / f"step-00000{step}").files for step in (2, 3))
+    assert [any("critic" in name for name in files) for files in (kept, last)] == [False, True]

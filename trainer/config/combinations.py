@@ -1,0 +1,50 @@
+"""Which kinds of training go together: a critic, a reward model, teachers and demonstrations."""
+
+from collections.abc import Iterator
+
+from trainer.config.schema import NO_REWARD, Config
+
+_UNUSED_WITH_DEMONSTRATIONS = (
+    *("trainer.mode", "rollout.samples_per_prompt", "rollout.temperature", "reward.overlong_buffer_tokens"),
+    *("algorithm.advantage", "algorithm.dynamic_sampling", "algorithm.importance.level", "algorithm.kl.apply_to"),
+    *("reward.model.path", "distillation.teacher.path", "distillation.by_source", "episode.environment"),
+)
+
+
+def combination_faults(config: Config) -> Iterator[tuple[str, str]]:
+    reward, algorithm, distillation = config.reward, config.algorithm, config.distillation
+    for source, own in distillation.by_source.items():
+        if own.path is None:
+            yield f"distillation.by_source.{source}.path", "missing"
+    if distillation.teachers and algorithm.loss in ("clip_cov", "kl_cov"):
+        yield "algorithm.loss", f"{algorithm.loss} picks tokens by advantages that leave the teacher out; use ppo_clip"
+    if distillation.teachers and not distillation.task_weight and algorithm.kl.apply_to == "reward":
+        yield "algorithm.kl.apply_to", "the reward is not trained on at distillation.task_weight=0; use `loss`"
+    is_episodic = config.episode.has_tools or config.episode.environment
+    if is_episodic or any(own.function != NO_REWARD for own in (reward, *reward.by_source.values())):
+        return
+    if algorithm.dynamic_sampling:
+        yield "algorithm.dynamic_sampling", f"filters by the reward function's accuracy, and that is `{NO_REWARD}`"
+    if reward.model.path is None and config.learns_from_reward:
+        yield "reward.function", f"`{NO_REWARD}` leaves nothing to learn from; name a function, or reward.model.path"
+    elif reward.model.path is None and config.validation.sets:
+        yield "validation.sets", f"nothing would score them, since reward.function is `{NO_REWARD}`"
+
+
+def combination_conditions(config: Config) -> Iterator[tuple[str, bool, str]]:
+    """Each key that acts only beside another: whether it does, and what it needs."""
+    distillation = config.distillation
+    for key in ("algorithm.gae_lambda", "critic.path", "critic.lr", "critic.value_clip", "critic.warmup_steps"):
+        yield key, config.has_critic, "algorithm.advantage=gae"
+    for key in ("critic", "reward.model", "distillation.teacher"):
+        yield f"{key}.revision", key in config.companions, f"{key}.path"
+    yield "reward.model.weight", config.reward.model.path is not None, "reward.model.path"
+    for key in ("loss", "coefficient", "task_weight"):
+        yield f"distillation.{key}", bool(distillation.teachers), "distillation.teacher.path"
+    yield "distillation.top_k", distillation.loss == "forward_kl", "distillation.loss=forward_kl"
+    if config.is_supervised:
+        yield from (
+            (key, False, "sampling, which algorithm.loss=supervised omits") for key in _UNUSED_WITH_DEMONSTRATIONS
+        )
+    else:
+        yield "algorithm.advantage", config.learns_from_reward, "distillation.task_weight"

@@ -1,0 +1,60 @@
+"""Gives a batch's samples their advantages, and with a critic the returns that it is to learn."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from trainer.algorithms.advantages import ESTIMATORS, gae
+from trainer.algorithms.flat import Rewards
+from trainer.config import Config
+from trainer.errors import BadInput
+from trainer.learner.objective import flatten, pick, response_index, unflatten
+from trainer.progress import Batch, Metrics
+
+
+def estimate_advantages(batch: Batch, config: Config, kl_penalty: Tensor | None) -> Metrics:
+    options, samples = config.settled_algorithm, batch.samples
+    rewards, metrics = _rewards_of(batch, kl_penalty), {}
+    figures = {"rewards": rewards.per_response}
+    if config.has_critic:
+        values = flatten(sample.values for sample in samples).double()
+        advantages, returns = gae(rewards, values, options.gamma, options.gae_lambda)
+        _give(batch, "returns", returns)
+        figures |= {"values": values, "returns": returns}
+        metrics["critic/vf_explained_var"] = float(1 - (returns - values).var() / (returns.var() + 1e-5))
+    else:
+        advantages = pick(options.advantage, ESTIMATORS)(rewards, options)
+    if not isinstance(advantages, Tensor) or advantages.shape != rewards.per_token.shape:
+        raise BadInput(f"algorithm.advantage: {options.advantage} must return one advantage for each token")
+    if not advantages.isfinite().all():
+        raise BadInput(f"algorithm.advantage: {options.advantage} returned a value that is not finite")
+    _give(batch, "advantages", advantages)
+    for name, own in (figures | {"advantages": advantages}).items():
+        spread = {"mean": own.mean(), "max": own.max(), "min": own.min()}
+        metrics |= {f"critic/{name}/{figure}": float(value) for figure, value in spread.items()}
+    return metrics
+
+
+def _give(batch: Batch, name: str, values: Tensor) -> None:
+    parts = zip(batch.samples, unflatten(values.float(), batch.samples), strict=True)
+    batch.samples[:] = [replace(sample, **{name: own}) for sample, own in parts]
+
+
+def _rewards_of(batch: Batch, kl_penalty: Tensor | None) -> Rewards:
+    response = response_index(batch.samples)
+    group = torch.repeat_interleave(torch.tensor([len(group.trajectories) for group in batch.groups]))
+    earned = [trajectory.verdict.reward for group in batch.groups for trajectory in group.trajectories]
+    per_token = torch.zeros(len(response), dtype=torch.float64)
+    last = torch.tensor([sample.sampled_tokens for sample in batch.samples]).cumsum(0) - 1
+    per_token[last] = torch.tensor(earned, dtype=torch.float64)
+    if kl_penalty is not None:
+        per_token -= kl_penalty
+    greedy = [group.greedy.verdict.reward for group in batch.groups if group.greedy]
+    return Rewards(
+        per_token=per_token,
+        response=response,
+        per_response=per_token.new_zeros(len(earned)).index_add(0, response, per_token),
+        group=group,
+        greedy=torch.tensor(greedy, dtype=torch.float64)[group] if greedy else None,
+    )

@@ -1,0 +1,45 @@
+"""All the models that the learner's ranks hold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trainer.checkpoint.manifest import CRITIC, FileRecords
+from trainer.learner.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Models:
+    policy: Ranks
+    reference: Ranks | None = None
+    critic: Ranks | None = None
+    reward_model: Ranks | None = None
+    teachers: Mapping[str, Ranks] = field(default_factory=dict)
+    """By folder."""
+
+    async def interrupt(self) -> None:
+        for model in filter(None, (self.policy, self.reference, self.critic, self.reward_model)):
+            await model.interrupt()
+        for teacher in self.teachers.values():
+            await teacher.interrupt()
+
+    async def release_memory(self) -> int:
+        return max([await model.release_memory() for model in (self.critic, self.policy) if model])
+
+    async def begin_save(self, folder: Path) -> None:
+        await self.policy.begin_save(folder)
+        if self.critic:
+            await self.critic.begin_save(folder / CRITIC)
+
+    async def finish_save(self) -> FileRecords:
+        files = await self.policy.finish_save()
+        if self.critic:
+            files |= {f"{CRITIC}/{name}": record for name, record in (await self.critic.finish_save()).items()}
+        return files
+
+    async def load(self, folder: Path) -> None:
+        """A critic that the checkpoint lacks starts anew: the run has changed to one, or is a branch."""
+        await self.policy.load(folder)
+        if self.critic and (folder / CRITIC).exists():
+            await self.critic.load(folder / CRITIC)
+        await self.release_memory()

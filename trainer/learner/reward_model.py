@@ -1,0 +1,71 @@
+"""Adds a reward model's score to finished groups."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from trainer.config import Config
+from trainer.config.schema import NO_REWARD
+from trainer.data import load_tokenizer
+from trainer.data.chat import RENDER_ERRORS
+from trainer.errors import RewardError
+from trainer.learner.ranks import Ranks
+from trainer.model_files import ModelFiles
+from trainer.types import Group, Ints, Prompt, Sample, Score
+
+SCORE, WAS_CUT = "reward_model", "reward_model_cut"
+
+
+class RewardModel:
+    def __init__(self, config: Config, ranks: Ranks, response_text: Callable[[Ints], str]) -> None:
+        model = config.of_companion(config.reward.model).model
+        self._options, self._ranks, self._response_text = config.reward, ranks, response_text
+        self._tokenizer = load_tokenizer(model)
+        positions = ModelFiles(model.path).config.get("max_position_embeddings") or 2**31
+        self._max_tokens: int = min(positions, self._tokenizer.model_max_length)
+
+    async def scored(self, groups: Sequence[Group], prompts: Sequence[Prompt]) -> list[Group]:
+        """`prompts` are the groups'. Groups that it has scored already stay as they are."""
+        if SCORE in groups[0].trajectories[0].verdict.fields:
+            return list(groups)
+        inputs = [
+            self._tokens(prompt, self._response_text(episode.response_ids))
+            for group, prompt in zip(groups, prompts, strict=True)
+            for episode in group.episodes
+        ]
+        results = zip(inputs, await self._ranks.values([self._sample(tokens) for tokens in inputs]), strict=True)
+        scored = []
+        for group, prompt in zip(groups, prompts, strict=True):
+            for index, episode in enumerate(group.episodes):
+                tokens, (value,) = next(results)
+                score = self._added(episode.verdict, prompt, float(value), len(tokens) > self._max_tokens)
+                group = group.with_episode(index, replace(episode, score=score))
+            scored.append(group)
+        return scored
+
+    def _tokens(self, prompt: Prompt, response: str) -> Any:
+        if not self._tokenizer.chat_template:
+            question = next(own["content"] for own in reversed(prompt.messages) if own["role"] == "user")
+            return self._tokenizer(question, response, verbose=False)["input_ids"]
+        chat = [*prompt.messages, {"role": "assistant", "content": response}]
+        try:
+            return self._tokenizer.apply_chat_template(chat, return_dict=False, tokenizer_kwargs={"verbose": False})
+        except RENDER_ERRORS as error:
+            raise RewardError(f"reward.model.path: its chat template refuses row {prompt.row}: {error}") from error
+
+    def _sample(self, tokens: Sequence[int]) -> Sample:
+        if len(tokens) > self._max_tokens:
+            # A classifier reads its first token or its last, so the middle goes.
+            half = self._max_tokens // 2
+            tokens = [*tokens[:half], *tokens[half - self._max_tokens :]]
+        return Sample(np.asarray(tokens, np.int32), np.arange(len(tokens)) == 0, np.zeros(1, np.float32))
+
+    def _added(self, score: Score, prompt: Prompt, value: float, was_cut: bool) -> Score:
+        if not math.isfinite(value):
+            raise RewardError(f"reward.model.path: it gave {value} to a response to row {prompt.row}")
+        has_function = self._options.by_source.get(prompt.data_source, self._options).function != NO_REWARD
+        fields = {**({"acc": score.accuracy} if has_function else {}), **score.fields, SCORE: value, WAS_CUT: was_cut}
+        return replace(score, value=score.value + self._options.model.weight * value, fields=fields)

@@ -1,0 +1,35 @@
+"""Asks each sample's teacher what the distillation loss needs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from trainer.config import Config
+from trainer.learner.ranks import Ranks
+from trainer.model_files import ModelFiles
+from trainer.types import Sample
+
+
+class Teachers:
+    def __init__(self, config: Config, by_folder: Mapping[str, Ranks]) -> None:
+        self._options, self._by_folder = config.distillation, by_folder
+        self._vocabulary = ModelFiles(config.model.path).config["vocab_size"]
+
+    async def teach(self, samples: list[Sample], sources: Sequence[str]) -> None:
+        """In place, so that a stop keeps the work of the teachers before."""
+        folders = [self._options.teacher_of(source).path for source in sources]
+        for folder, teacher in self._by_folder.items():
+            indices = [i for i, own in enumerate(samples) if folders[i] == folder and own.teacher_log_probs is None]
+            if indices:
+                taught = await self._taught(teacher, [samples[index] for index in indices])
+                for index, sample in zip(indices, taught, strict=True):
+                    samples[index] = sample
+
+    async def _taught(self, teacher: Ranks, samples: Sequence[Sample]) -> list[Sample]:
+        if self._options.loss == "reverse_kl":
+            log_probs = await teacher.log_probs(samples)
+            return [replace(sample, teacher_log_probs=own) for sample, own in zip(samples, log_probs, strict=True)]
+        likeliest = await teacher.likeliest(samples, self._options.top_k, self._vocabulary)
+        return [
+            replace(sample, teacher_ids=own["id"].flatten(), teacher_log_probs=own["log_prob"].flatten())
+            for sample, own in zip(samples, likeliest, strict=True)
+        ]
