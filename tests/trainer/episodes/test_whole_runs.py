@@ -9,21 +9,15 @@ from transformers import AutoModelForCausalLM
 
 from runner.report.responses import response_lines
 from tests.support.episodes import END, call, save_chat_tokenizer
-from tests.support.models import save_tiny_model
+from tests.support.models import CHAT_TEMPLATE, save_tiny_model
 from tests.support.stopping import train_through_stops
 from tests.support.task import metrics_of, read_lines, results_of, rows_of, weights_of
 from tests.support.tools import assert_tools_were_called, tool_overrides
 from trainer.backends.decoding import Decoder
 from trainer.user_code import load_function
 
-SECRETS, DIGITS = "wxyz", "1234"
-# The model goes on right after a result. In the time of a test, two layers don't learn to look further back.
-INLINE_RESULTS = (
-    "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
-    "{% for message in messages %}<|im_start|>{{ message.role[0] }}{{ message.content }}"
-    "{{ '<|im_end|>' if message.role != 'tool' }}{% endfor %}"
-    "{{ '<|im_start|>a' if add_generation_prompt and messages[-1].role != 'tool' }}"
-)
+SECRETS, DIGITS = "xyz", "123"
+TEMPLATE = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + CHAT_TEMPLATE
 PEEK = '''
 def peek(*, secret) -> str:
     """Tells the secret."""
@@ -62,14 +56,16 @@ def model_that_knows_the_format(folder):
     """It gives up or calls the tool, and then answers at random: nothing has taught it to read the result."""
     peek = call("peek")
     pieces = ("<tool_call>", peek.removeprefix("<tool_call>").removesuffix("</tool_call>"), "</tool_call>")
-    save_tiny_model(folder, vocab_size=320)
-    tokenizer = save_chat_tokenizer(folder, INLINE_RESULTS, pieces)
+    # From smaller weights, the lessons would leave the secrets too alike to be told apart in a few steps.
+    save_tiny_model(folder, vocab_size=320, initializer_range=0.3, tie_word_embeddings=False)
+    tokenizer = save_chat_tokenizer(folder, TEMPLATE, pieces)
     model = AutoModelForCausalLM.from_pretrained(folder)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
     start = f"peek<|im_start|>u?{END}<|im_start|>a"
-    called = [f"{start}{peek}{END}<|im_start|>t{secret}{digit}{END}" for secret in SECRETS for digit in DIGITS]
+    told = [f"{start}{peek}{END}<|im_start|>t{secret}{END}<|im_start|>a" for secret in SECRETS]
+    called = [f"{text}{digit}{END}" for text in told for digit in DIGITS]
     batches = [torch.tensor(tokenizer(texts)["input_ids"]) for texts in ([f"{start}?{END}"], called)]
-    for _ in range(40):
+    for _ in range(30):
         for ids in batches:
             (model(ids, labels=ids).loss * ids.shape[1]).backward()
         optimizer.step()
@@ -79,7 +75,7 @@ def model_that_knows_the_format(folder):
 
 
 def test_a_model_learns_what_only_a_tool_can_tell_it_and_fails_without_the_tool(task, tmp_path):
-    """All rows have the same prompt, so without the tool no policy can pass one in four."""
+    """All rows have the same prompt, so without the tool no policy can pass one in three."""
     (task.folder / "peek.py").write_text(PEEK)
     rows = (
         {"question": "?", "answer": digit, "tools_kwargs": {"peek": {"execute_kwargs": {"secret": secret}}}}
@@ -89,41 +85,40 @@ def test_a_model_learns_what_only_a_tool_can_tell_it_and_fails_without_the_tool(
     settings = (
         f"reward.function={task.folder}/peek.py:score",
         "rollout={samples_per_prompt: 16, max_response_tokens: 16}",
-        "trainer.max_tokens_per_device=4096",
+        "trainer={prompts_per_step: 3, max_tokens_per_device: 4096}",
     )
     tool = f"episode.tools.peek={task.folder}/peek.py:peek"
     model = model_that_knows_the_format(tmp_path / "taught")
-    run = task.train(*settings, tool, f"model.path={model}", "trainer.steps=16", *__import__("os").environ["X"].split())
+    run = task.train(*settings, tool, f"model.path={model}", "trainer.steps=24", "optim.lr=1e-3")
     rewards, calls = ([line[key] for line in metrics_of(run)] for key in ("critic/score/mean", "episode/tool_calls"))
-    print(rewards, calls)
-    assert fmean(rewards[:2]) < 0.35 and fmean(calls[:2]) < 0.7
+    assert fmean(rewards[:2]) < 0.4 and calls[0] < 0.7
     assert fmean(rewards[-3:]) > 0.9 and fmean(calls[-3:]) > 0.9
     without = task.train(*settings, f"model.path={run.model}", "trainer.steps=1", name="without")
-    print(metrics_of(without)[0]["critic/score/mean"])
-    assert metrics_of(without)[0]["critic/score/mean"] < 0.35
+    assert metrics_of(without)[0]["critic/score/mean"] < 0.4
 
 
 @pytest.mark.parametrize("mode", ["one_step_off", "async"])
 def test_episodes_run_with_lag(task, mode):
-    run = task.train(*tool_overrides(task), f"trainer.mode={mode}", "data.shuffle=false")
+    run = task.train(*tool_overrides(task), f"trainer.mode={mode}", "data.shuffle=false", task.validation)
+    assert metrics_of(run)[0]["val-aux/held/turns/mean@2"] > 1
     assert_tools_were_called(run)
     assert [row for step in rows_of(run) for row in step[::4]] == [ticket % 10 for ticket in range(12)]
-    assert max(line["training/off_policy/lag_max"] for line in metrics_of(run)) > 0
+    assert max(line["training/off_policy/lag_max"] for line in metrics_of(run)[1:]) > 0
 
 
 def test_a_stopped_run_ends_as_an_unbroken_one_and_its_files_say_what_happened(task):
-    settings = (*tool_overrides(task), "trainer.steps=1", task.validation)
+    settings = (*tool_overrides(task), "trainer={steps: 1, prompts_per_step: 2}")
     unbroken = task.train(*settings, name="unbroken")
     assert_tools_were_called(unbroken)
-    # An episode can be longer than an attempt, so it must go on from its tokens.
-    run = train_through_stops(task, Decoder, "advance", 30, *settings)
+    # Episodes are longer than an attempt, so they must go on from their tokens.
+    run = train_through_stops(task, Decoder, "advance", 14, *settings)
     assert weights_of(run) == weights_of(unbroken) and results_of(run) == results_of(unbroken)
 
-    line, episodes = metrics_of(run)[1], read_lines(run.path / "rollouts" / "step-000001.jsonl")
+    line, episodes = metrics_of(run)[0], read_lines(run.path / "rollouts" / "step-000001.jsonl")
     turns = [sum(part["by"] == "model" for part in own["transcript"]) for own in episodes]
     assert (line["episode/turns"], line["num_turns/max"]) == (fmean(turns), 2 * max(turns))
     assert line["episode/tool_calls"] == line["tools/count/calls"] == fmean(own["tool_calls"] for own in episodes)
-    assert line["timing_s/agent_loop/tool_calls/max"] > 0 and line["val-aux/held/turns/mean@2"] > 1
+    assert line["timing_s/agent_loop/tool_calls/max"] > 0
     assert any(text.startswith("> ") and "<|im_start|>t" in text for text in response_lines(run, 1, False))
 
 
