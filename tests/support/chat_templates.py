@@ -38,7 +38,8 @@ _THINKING = r"""
     {%- if messages[loop.index:] | selectattr('role', 'eq', 'user') | list %}
       {{- message.content.split('</think>')[-1].lstrip('\n') }}
     {%- else %}
-      {{- '<think>\n\n</think>\n\n' if loop.last and message.role == 'assistant' and '</think>' not in message.content }}
+      {%- set is_bare = message.role == 'assistant' and '</think>' not in message.content %}
+      {{- '<think>\n\n</think>\n\n' if loop.last and is_bare }}
       {{- message.content }}
     {%- endif %}
 """

@@ -48,8 +48,11 @@ def _read_tools(file: Path) -> Tree:
 
 def _read_entry(entry: dict[Any, Any], file: Path) -> tuple[Scalar, Tree]:
     where, config = next(iter(entry)).origin, entry.get("config") or {}
-    if "mcp" in entry or (isinstance(config, dict) and config.get("type", "native") != "native"):
-        raise BadInput(f"{where}: only `type: native` is read from this file; give MCP servers in episode.mcp_servers")
+    kind = config.get("type", "native") if isinstance(config, dict) else "native"
+    if "mcp" in entry or kind == "mcp":
+        raise BadInput(f"{where}: an MCP server is not read from this file; give it in episode.mcp_servers")
+    if kind != "native":
+        raise BadInput(f"{where}: config.type: expected native, not {kind!r}")
     if unknown := [key for key in entry if key not in _ENTRY_KEYS]:
         raise BadInput(*(f"{key.origin}: {key}: unknown key; {suggest(key, _ENTRY_KEYS)}" for key in unknown))
     class_name, name = entry.get("class_name"), entry.get("tool_schema")

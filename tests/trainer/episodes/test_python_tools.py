@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.episodes import call
 from trainer.errors import BadInput, RewardError
+from trainer.rollout.tools.functions import read_docstring
 from trainer.user_code import load_function
 
 SEARCH = '''
@@ -58,6 +59,7 @@ class Lock:
         return types.SimpleNamespace(text=f"{self.tries[instance_id]}{hint}"), -0.25, {"tries": 1, "note": "text"}
 
     async def calc_reward(self, instance_id, **kwargs):
+        await asyncio.sleep(3600 * (self.codes[instance_id] < 0))
         return self.prize * (self.codes[instance_id] in self.tries[instance_id]) / self.codes[instance_id]
 
     def release(self, instance_id, **kwargs):
@@ -107,6 +109,11 @@ def test_a_functions_schema_is_the_one_that_transformers_makes_and_hides_keyword
     assert json.loads(told[0]) == {"found": ["t", [1], "new", "3", "a", 2]} and "shelf: Extra inputs" in told[1]
 
 
+def test_a_docstring_may_be_in_sphinxs_style():
+    text = "Finds.\n\nSlowly.\n\n:param str word: What\n    to find.\n:param n: How many.\n:returns: Text."
+    assert read_docstring(text) == ("Finds.\n\nSlowly.", {"word": "What to find.", "n": "How many."})
+
+
 def test_a_class_keeps_state_for_each_episode_and_its_rewards_add_to_the_answers(stage):
     history = with_lock(stage)
     assert stage.inputs.tools["unlock"].schema["function"]["parameters"]["properties"]["code"]["minimum"] == 1
@@ -152,6 +159,12 @@ def test_a_reward_that_crashes_is_no_zero(stage):
     with pytest.raises(RewardError, match=r"calc_reward of the tool unlock failed on row 0: ZeroDivisionError"):
         stage.play("3")
     assert history[-1] == "released"
+
+
+def test_a_reward_that_takes_too_long_is_counted(stage):
+    with_lock(stage, code=-1, overrides=["episode.timeout_seconds=0.5"])
+    trajectory = stage.play("3")
+    assert (trajectory.verdict.value, trajectory.tally["tool_errors/timeout"]) == (1, 1)
 
 
 def test_the_config_lies_over_the_tool_file_and_holds_all_that_it_said(stage):

@@ -18,7 +18,16 @@ from trainer.data.tool_choice import METHODS, Keywords, ToolSpec, row_arguments
 from trainer.errors import BadInput, Faults, RewardError
 from trainer.rollout.rewards.results import BadResult, finite
 from trainer.rollout.tools.threads import Threads
-from trainer.rollout.tools.tool import EXCEPTION, MALFORMED, CallFailed, Result, as_text, keywords_of, supplied_by
+from trainer.rollout.tools.tool import (
+    EXCEPTION,
+    MALFORMED,
+    TIMEOUT,
+    CallFailed,
+    Result,
+    as_text,
+    keywords_of,
+    supplied_by,
+)
 from trainer.types import Prompt
 
 log = logging.getLogger(__name__)
@@ -160,6 +169,8 @@ class _Instance:
             async with tool.places:
                 return finite(await tool.run("calc_reward", self._prompt, instance_id), "it returned", "a number")
         except CallFailed as error:
+            if error.kind == TIMEOUT:
+                raise
             raise RewardError(f"{subject}: {error}\n{error.traceback}") from None
         except BadResult as error:
             raise RewardError(f"{subject}: {error}") from None

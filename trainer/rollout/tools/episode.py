@@ -51,8 +51,8 @@ class ToolCalling:
                 try:
                     tally[REWARD] += await session.reward()
                 except CallFailed as error:
-                    # A set-up that failed is counted even if no call has shown it.
-                    if not tally.get(f"tools/{name}/errors"):
+                    # A set-up that raised is counted here only if no call has shown it.
+                    if error.kind == TIMEOUT or not tally.get(f"tools/{name}/errors"):
                         self._count(error, name, tally)
         start, end = trajectory.turns[-1]
         is_whole = self.options.graded_text == "transcript"

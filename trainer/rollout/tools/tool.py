@@ -38,7 +38,7 @@ class Session(Protocol):
         """Raises CallFailed."""
 
     async def reward(self) -> float:
-        """At the episode's end. Raises CallFailed if the session never began."""
+        """At the episode's end. Raises CallFailed if the session never began, or it takes too long."""
 
     def close(self) -> None:
         """Waits for nothing, since a cancelled episode calls it too."""
