@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 def experts_in(model: nn.Module) -> list[nn.Module]:
-    """A module for each layer that has experts. It takes the hidden states, then each token's choices."""
+    """A module for each layer that has experts. Most take the hidden states, then each token's choices."""
     return [module for name, module in model.named_modules() if name.endswith(".experts")]
 
 
@@ -43,6 +43,9 @@ class ExpertLoad:
             yield
 
     def _count(self, index: int, tokens: int, layer: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if len(arguments) < 2:
+            # Llama 4's experts all run on every token, and are not told the choices.
+            return
         choices = arguments[1][:tokens].flatten()
         if index not in self._counts:
             experts = next(len(weight) for weight in layer.parameters() if weight.ndim == 3)
