@@ -37,7 +37,10 @@ class Branch:
     def require_fit(self, run: RunFolder, identity: Identity) -> None:
         if run.path.resolve() == self.parent.path.resolve():
             raise BadInput("--from: a branch needs a name of its own; give one with name=NAME")
-        if identity.get("model.path") != self.parent.read_record()["identity"]["model.path"]:
+        begun = self.parent.read_record()["identity"]
+        if changed := [key for key in identity if key.startswith("model.lora.") and identity[key] != begun.get(key)]:
+            raise BadInput(f"--from: {self.parent.path} has another {changed[0]}; export it, and set model.path")
+        if identity.get("model.path") != begun["model.path"]:
             raise BadInput(f"--from: {self.parent.path} began with another model; give the same model.path")
 
     def plant(self, run: RunFolder, record: dict[str, Any]) -> None:

@@ -24,9 +24,11 @@ from runner.software import prepare_software
 from runner.sweep_folder import SweepFolder
 from trainer.checkpoint.manifest import WEIGHTS
 from trainer.checkpoint.shelf import Checkpoint, checkpoint_at
-from trainer.config.yaml_text import dump_yaml
+from trainer.config.yaml_text import dump_yaml, read_yaml
+from trainer.adapter import AdapterRecord
 from trainer.errors import BadInput, Faults
 from trainer.identity import new_record
+from trainer.model_files import ModelFiles
 from trainer.run_folder import RunFolder, list_folder, write_file, write_json
 
 ONE_NODE = ("resources.nodes=1", "rollout.devices=shared", "trainer.shard_devices=null", "max_device_hours=null")
@@ -46,7 +48,7 @@ class Target:
 
 def evaluate(runs: Sequence[RunFolder], step: int | None, arguments: Sequence[str], is_local: bool) -> list[Plan]:
     targets = _find_targets(runs, step)
-    plans = [_on_one_node(recorded_plan(target.run, [*ONE_NODE, *arguments], is_local)) for target in targets]
+    plans = [_plan_for(target.run, [*ONE_NODE, *arguments], is_local) for target in targets]
     if not all(plan.config.validation.sets for plan in plans):
         raise BadInput("validation.sets: there is nothing to evaluate on; try validation.sets.test.data=FILE")
     errands, freezer = [], Freezer()
@@ -71,6 +73,7 @@ def export(
     step: int | None,
     folder: Path | None,
     dtype: str | None,
+    adapter: bool,
     arguments: Sequence[str],
     is_local: bool,
 ) -> list[Plan]:
@@ -80,7 +83,7 @@ def export(
         with faults.gather():
             place = folder or target.run.path / "exports" / target.checkpoint.path.name
             place = place / target.run.path.name if folder and len(runs) > 1 else place
-            plan = _plan_export(target, place, arguments, is_local)
+            plan = _plan_export(target, place, adapter, arguments, is_local)
             jobs.append((target, place, plan, prepare_software(plan, may_wait=True).packages))
     faults.raise_any()
     errands = []
@@ -90,6 +93,7 @@ def export(
         words = [
             *(plan.node_python, "-m", "trainer", "export", str(_hold(target, errand)), str(place)),
             *([f"--dtype={dtype}"] if dtype else []),
+            *(["--adapter"] if adapter else []),
             *(["--trust-remote-code"] if plan.config.model.trust_remote_code else []),
         ]
         command = Command(words, str(errand.run.path))
@@ -132,7 +136,15 @@ def _on_one_node(plan: Plan) -> Plan:
     return plan
 
 
-def _plan_export(target: Target, place: Path, arguments: Sequence[str], is_local: bool) -> Plan:
+def _plan_for(run: RunFolder, arguments: Sequence[str], is_local: bool) -> Plan:
+    """It may have any number of devices, so none shares a sequence with another."""
+    sizes = read_yaml(run.config_file)["trainer"]
+    tokens = int(sizes["max_tokens_per_device"]) * int(sizes.get("sequence_parallel", 1))
+    unsplit = ("trainer.sequence_parallel=1", f"trainer.max_tokens_per_device={tokens}")
+    return _on_one_node(recorded_plan(run, [*unsplit, *arguments], is_local))
+
+
+def _plan_export(target: Target, place: Path, adapter: bool, arguments: Sequence[str], is_local: bool) -> Plan:
     weights = target.checkpoint.weights_path
     if weights is None:
         raise BadInput(f"{target.checkpoint.path} was saved before the first update, so its model is the starting one")
@@ -140,8 +152,14 @@ def _plan_export(target: Target, place: Path, arguments: Sequence[str], is_local
         raise BadInput(f"{place} exists; name a new or empty folder")
     # The model is in memory once, and a shard of it a second time while it is read or written.
     size = sum(file.stat().st_size for file in (weights / WEIGHTS).rglob("*")) // 2**20
+    if (record := AdapterRecord.read(weights)) is None and adapter:
+        raise BadInput(f"--adapter: {target.run.path} trained all its weights, so it has none")
+    if record and not adapter:
+        record.require_base(record.base)
+        # It may be merged in twice the precision in which it is stored.
+        size += 2 * sum(file.stat().st_size for file in ModelFiles(record.base).weight_files()) // 2**20
     memory = f"resources.memory_per_device={EXPORT_BASE_MEGABYTES + 2 * size}M"
-    plan = _on_one_node(recorded_plan(target.run, [*NO_SAMPLING, *ONE_PROCESS, memory, *arguments], is_local))
+    plan = _plan_for(target.run, [*NO_SAMPLING, *ONE_PROCESS, memory, *arguments], is_local)
     plan = replace(plan, folders=(place.parent,))
     check_request(plan)
     require_writable(place, "FOLDER")

@@ -73,7 +73,7 @@ async def train(
             team = await stack.enter_async_context(Hiring(config, machines, inputs.end_tokens, heartbeat, stop).team())
             await team.models.policy.require_shared(staging.path)
             if checkpoint and checkpoint.weights_path:
-                await stop.abandoning(team.load(checkpoint.weights_path))
+                await stop.abandoning(team.load(checkpoint.weights_path, progress.critic_updates > 0))
             next_step = progress.step + progress.is_logged
             tracked = TrackedRun(run, config, progress.run_id, record.get("sweep"), next_step)
             trackers = stack.enter_context(open_trackers(tracked))
@@ -81,7 +81,7 @@ async def train(
             saver = Saver(config, staging, team.models, machines.platform.compute_dtype, progress, checkpoint)
             recipe = _recipe(config, inputs, environments.training, steps)
             pool = RolloutPool(recipe, progress.pool, Replicas.none() if config.is_supervised else team.replicas, stop)
-            reward_model = _reward_model(config, inputs, team)
+            reward_model = _reward_model(config, inputs, team, stop)
             learner = Learner(config, team.models, lambda ticket: recipe.assignment_at(ticket).prompt, reward_model)
             validator = Validator(config, inputs, environments.validation, team.replicas, reward_model, stop)
             devices = machines.nodes * machines.devices_per_node
@@ -123,7 +123,7 @@ async def evaluate(config: Config, checkpoint: Checkpoint | None, machines: Mach
             if checkpoint and checkpoint.weights_path:
                 await team.load(checkpoint.weights_path)
             await team.replicas.publish(0, team.models.policy.send_weights)
-            reward_model = _reward_model(config, inputs, team)
+            reward_model = _reward_model(config, inputs, team, stop)
             validator = Validator(config, inputs, environments.validation, team.replicas, reward_model, stop)
             return validation_metrics(await validator.run(PoolState()))
 
@@ -161,9 +161,9 @@ def _note_step(checkpoint: Checkpoint, folder: Path) -> None:
     write_json(folder / "baton.json", {"step": checkpoint.manifest.step})
 
 
-def _reward_model(config: Config, inputs: Inputs, team: Team) -> RewardModel | None:
+def _reward_model(config: Config, inputs: Inputs, team: Team, stop: StopRequest) -> RewardModel | None:
     ranks = team.models.reward_model
-    return RewardModel(config, ranks, inputs.response_text) if ranks else None
+    return RewardModel(config, ranks, inputs.response_text, stop) if ranks else None
 
 
 def _recipe(config: Config, inputs: Inputs, environment: Environment, steps: int) -> Recipe:

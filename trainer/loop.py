@@ -74,7 +74,7 @@ class Loop:
             await self._publish(self.pool.replicas)
             with progress.timing("gen"):
                 groups, pool_metrics = await self.pool.take()
-            progress.batch = plan_batch(groups, self.config, progress.step)
+            progress.batch = plan_batch(groups, self.config, progress.critic_steps)
             progress.metrics |= pool_metrics
         batch = progress.batch
         if self.replicas.share_devices:

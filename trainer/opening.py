@@ -40,13 +40,16 @@ def open_run(run: RunFolder, config: Config, accept_changes: bool) -> dict[str, 
 
 def restore_progress(checkpoint: Checkpoint | None, record: dict[str, Any], config: Config, steps: int) -> Progress:
     settings, sets = digest(record["identity"]), validation_digest(config)
+    critic = (record["identity"].get("critic.path") or "the starting model") if config.has_critic else ""
     if checkpoint is None:
-        return Progress(record["id"], settings, steps, validation_digest=sets)
+        return Progress(record["id"], settings, steps, critic_origin=critic, validation_digest=sets)
     log.info("Going on from %s.", checkpoint.path.name)
     progress = read_progress(checkpoint.path)
     if progress.run_id != record["id"]:
         # A branch is a new run, with a schedule of its own.
         progress.run_id, progress.horizon_steps = record["id"], steps
+    if progress.critic_origin != critic:
+        progress.critic_origin, progress.critic_steps, progress.critic_updates = critic, 0, 0
     if (progress.settings_digest, progress.validation_digest) != (settings, sets):
         progress.validation = PoolState()
     if progress.settings_digest != settings:

@@ -59,6 +59,10 @@ class Progress:
     """Optimizer steps over the whole run. Checkpoints with the same count have the same weights."""
     kl_scale: float = 1.0
     """What an adaptive KL coefficient has been multiplied by so far."""
+    critic_origin: str = ""
+    """What the critic started from, if there is one. The two counts are of that critic."""
+    critic_steps: int = 0
+    critic_updates: int = 0
     pool: PoolState = field(default_factory=PoolState)
     batch: Batch | None = None
     metrics: Metrics = field(default_factory=dict)

@@ -58,6 +58,7 @@ class Validator:
             await self._replicas.make_room()
             prompts = [self._recipe.assignment_at(group.ticket).prompt for group in groups]
             groups = await self._reward_model.scored(groups, prompts)
+            await self._reward_model.release_memory()
         by_set: dict[str, list[Group]] = {}
         for name, group in zip(self._names, groups, strict=True):
             by_set.setdefault(name, []).append(group)

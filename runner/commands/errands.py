@@ -48,6 +48,7 @@ def export(
         ),
     ] = None,
     dtype: Annotated[Dtype | None, typer.Option(help="By default the precision that the run computed in.")] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Of a LoRA run, the adapter alone, for peft.")] = False,
     site: SiteFile = None,
     local: Local = False,
     wait: Wait = False,
@@ -58,7 +59,7 @@ def export(
     overrides, (name, step) = list(arguments or ()), split_step(source)
     folder = Path(overrides.pop(0)).expanduser().absolute() if overrides and not _OVERRIDE.match(overrides[0]) else None
     runs = find_runs(name, site_output(site))
-    plans = errands.export(runs, step, folder, dtype.value if dtype else None, overrides, local)
+    plans = errands.export(runs, step, folder, dtype.value if dtype else None, adapter, overrides, local)
     announce(plans, wait)
     attend(plans, wait)
 

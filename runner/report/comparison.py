@@ -17,7 +17,9 @@ from trainer.run_folder import RunFolder
 REWARD, LENGTH = "critic/score/mean", "response_length/mean"
 ENTROPY, GAP = "actor/entropy", "training/rollout_log_probs_diff_mean"
 EPISODES = {"episode/turns": "turns", "episode/tool_calls": "tool calls", "episode/tool_errors": "tool errors"}
-TITLES = {REWARD: "reward", LENGTH: "length", ENTROPY: "entropy", GAP: "log-prob gap", **EPISODES}
+LOSSES = {"actor/loss": "loss", "actor/teacher_kl": "teacher's KL"}
+"""Where these are all that a run learns from, they rank it."""
+TITLES = {REWARD: "reward", **LOSSES, LENGTH: "length", ENTROPY: "entropy", GAP: "log-prob gap", **EPISODES}
 
 MAX_NAMED = 3
 
@@ -90,6 +92,9 @@ def compare(folders: Sequence[RunFolder], metrics: Sequence[str], step: int | No
     if not metrics:
         usual = [*accuracy_metrics(runs), REWARD, LENGTH]
         metrics = [next((name for name in usual[:-2] if _is_shared(runs, name, step)), REWARD), *usual]
+        has_reward = any(value for run in runs for value in run.curve(REWARD).values())
+        if metrics[0] == REWARD and not has_reward and (losses := [name for name in LOSSES if name in known]):
+            metrics, lowest_is_best = [*losses, LENGTH], True
     steps = sorted({own for run in runs for own in run.curve(metrics[0])})
     if step is not None and step not in steps:
         raise BadInput(f"--step: no run has {metrics[0]} at step {step}; {nearest_steps(step, steps)}")

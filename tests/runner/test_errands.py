@@ -132,3 +132,15 @@ def test_without_slurm_points_take_turns_and_a_waiting_one_can_be_cancelled(task
         gate.unlink()
     assert process.communicate(timeout=300)[0].endswith("2 finished, 1 cancelled\n") and process.returncode == 1
     assert read_attempts(runs[0])[0].ended < read_attempts(runs[2])[0].started and not runs[1].attempts()
+
+
+def test_an_adapter_of_a_run_that_split_its_sequences_is_exported_by_one_process(task, tmp_path):
+    run = task.run()
+    succeeded(run_module("runner", "submit", task.job_file, "--local", "model.lora.rank=2", "trainer.steps=1"))
+    text = run.config_file.read_text().replace("sequence_parallel: 1", "sequence_parallel: 2")
+    run.config_file.write_text(text.replace("max_tokens_per_device: 256", "max_tokens_per_device: 20"))
+    assert "sequence_parallel: 2" in text
+    succeeded(run_module("runner", "export", run.path, tmp_path / "adapter", "--adapter", "--local"))
+    assert json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())["r"] == 2
+    branch = run_module("runner", "submit", task.job_file, "--local", "name=whole", "--from", run.path)
+    assert branch.returncode == 2 and "has another model.lora.rank" in branch.stderr

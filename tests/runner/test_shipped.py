@@ -9,13 +9,14 @@ import pytest
 from runner.commands.jobs import _plan
 from runner.plan import Layers, make_plan
 from runner.preview import preview
-from tests.support.models import CHAT_TEMPLATE, save_tiny_model, save_tokenizer
+from tests.support.models import CHAT_TEMPLATE, save_tiny_classifier, save_tiny_model, save_tokenizer
 from tests.support.task import ROOT, metrics_of, succeeded
 from trainer.config import load_config
 from trainer.user_code import load_function
 
 SWEEP = ROOT / "jobs" / "sweep_lr_clip.yaml"
 JOBS = sorted(set((ROOT / "jobs").glob("*.yaml")) - {SWEEP})
+COMPANIONS = {"reward.model": save_tiny_classifier, "distillation.teacher": lambda at: save_tiny_model(at, seed=1)}
 WITHOUT_TORCH = (
     "import runpy, sys;"
     "sys.modules.update(dict.fromkeys(['torch', 'ray', 'vllm', 'transformers', 'numpy', 'pyarrow']));"
@@ -131,8 +132,11 @@ def test_each_recipe_trains_with_only_its_model_data_and_sizes_swapped(task, tmp
         f"model.path={model}",
         f"data={{train: {data}, max_prompt_tokens: {500 if shipped.episode.has_tools else 100}}}",
         *(f"validation.sets.{name}={{data: {data}, samples_per_prompt: 2}}" for name in shipped.validation.sets),
-        "trainer={steps: 2, prompts_per_step: 4, prompts_per_update: 2}",
-        "rollout={max_response_tokens: 2, samples_per_prompt: 32, tensor_parallel: 1}",
+        *(f"{key}.path={save(tmp_path / key)}" for key, save in COMPANIONS.items() if key in shipped.companions),
+        "trainer={steps: 2, prompts_per_step: 4, prompts_per_update: 2, sequence_parallel: 1}",
+        "rollout={max_response_tokens: 2, tensor_parallel: 1, devices: shared}",
+        f"rollout.samples_per_prompt={'null' if shipped.is_supervised else 32}",
+        "critic.warmup_steps=0",
         "trainer.data_epochs=null",
         f"reward.overlong_buffer_tokens={min(shipped.reward.overlong_buffer_tokens, 1)}",
     )

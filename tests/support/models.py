@@ -33,7 +33,7 @@ def save_tokenizer(folder, chat_template=CHAT_TEMPLATE, is_reversed=False):
     return tokenizer
 
 
-def save_tiny_model(folder, model_type="qwen3", seed=0, **changes):
+def save_tiny_model(folder, model_type="qwen3", seed=0, final_gain=1, **changes):
     """Its tokenizer ends a turn with one token and its config with another, as Qwen's base models do."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -56,7 +56,10 @@ def save_tiny_model(folder, model_type="qwen3", seed=0, **changes):
     }
     torch.manual_seed(seed)
     config = AutoConfig.for_model(model_type, **settings | changes)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(config)
+    if final_gain != 1:
+        model.model.norm.weight.data *= final_gain
+    model.save_pretrained(folder)
     return Path(folder)
 
 

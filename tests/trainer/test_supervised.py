@@ -110,5 +110,5 @@ def test_a_long_response_is_dropped_and_reported(task):
 )
 def test_a_row_that_cannot_be_taught_is_named(task, row, fault):
     write_rows(task, [row])
-    with pytest.raises(BadInput, match=f"train.jsonl: line 1: .*{fault}"):
+    with pytest.raises(BadInput, match=f"train.jsonl: row 0 .*{fault}"):
         load_inputs(task.config(*SUPERVISED))

@@ -46,10 +46,10 @@ class Team:
     models: Models
     replicas: Replicas
 
-    async def load(self, checkpoint: Path) -> None:
+    async def load(self, checkpoint: Path, with_critic: bool = False) -> None:
         """What is offloaded comes to the device to be loaded, so samplers that share it sleep meanwhile."""
         await self.replicas.make_room()
-        await self.models.load(checkpoint)
+        await self.models.load(checkpoint, with_critic)
 
 
 @dataclass(frozen=True)

@@ -37,9 +37,8 @@ class Models:
             files |= {f"{CRITIC}/{name}": record for name, record in (await self.critic.finish_save()).items()}
         return files
 
-    async def load(self, folder: Path) -> None:
-        """A critic that the checkpoint lacks starts anew: the run has changed to one, or is a branch."""
+    async def load(self, folder: Path, with_critic: bool) -> None:
         await self.policy.load(folder)
-        if self.critic and (folder / CRITIC).exists():
+        if self.critic and with_critic:
             await self.critic.load(folder / CRITIC)
         await self.release_memory()

@@ -50,6 +50,7 @@ def tokens_of(samples: Sequence[Sample], log_probs: Tensor) -> Tokens:
     """
     device, first = log_probs.device, samples[0]
     is_first_update, is_shown = first.old_log_probs is None, first.advantages is None
+    assert all((sample.old_log_probs is None) == is_first_update for sample in samples)
     return Tokens(
         log_probs=log_probs,
         old_log_probs=log_probs.detach() if is_first_update else flatten((s.old_log_probs for s in samples), device),

@@ -1,5 +1,6 @@
 """Adds a reward model's score to finished groups."""
 
+import asyncio
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,15 +15,17 @@ from trainer.data.chat import RENDER_ERRORS
 from trainer.errors import RewardError
 from trainer.learner.ranks import Ranks
 from trainer.model_files import ModelFiles
+from trainer.stop import StopRequest
 from trainer.types import Group, Ints, Prompt, Sample, Score
 
 SCORE, WAS_CUT = "reward_model", "reward_model_cut"
 
 
 class RewardModel:
-    def __init__(self, config: Config, ranks: Ranks, response_text: Callable[[Ints], str]) -> None:
+    def __init__(self, config: Config, ranks: Ranks, response_text: Callable[[Ints], str], stop: StopRequest) -> None:
         model = config.of_companion(config.reward.model).model
         self._options, self._ranks, self._response_text = config.reward, ranks, response_text
+        self._stop = stop
         self._tokenizer = load_tokenizer(model)
         positions = ModelFiles(model.path).config.get("max_position_embeddings") or 2**31
         self._max_tokens: int = min(positions, self._tokenizer.model_max_length)
@@ -31,11 +34,7 @@ class RewardModel:
         """`prompts` are the groups'. Groups that it has scored already stay as they are."""
         if SCORE in groups[0].trajectories[0].verdict.fields:
             return list(groups)
-        inputs = [
-            self._tokens(prompt, self._response_text(episode.response_ids))
-            for group, prompt in zip(groups, prompts, strict=True)
-            for episode in group.episodes
-        ]
+        inputs = await asyncio.to_thread(self._inputs, groups, prompts)
         results = zip(inputs, await self._ranks.values([self._sample(tokens) for tokens in inputs]), strict=True)
         scored = []
         for group, prompt in zip(groups, prompts, strict=True):
@@ -45,6 +44,16 @@ class RewardModel:
                 group = group.with_episode(index, replace(episode, score=score))
             scored.append(group)
         return scored
+
+    async def release_memory(self) -> None:
+        await self._ranks.release_memory()
+
+    def _inputs(self, groups: Sequence[Group], prompts: Sequence[Prompt]) -> list[Any]:
+        inputs = []
+        for group, prompt in zip(groups, prompts, strict=True):
+            self._stop.check()
+            inputs += [self._tokens(prompt, self._response_text(episode.response_ids)) for episode in group.episodes]
+        return inputs
 
     def _tokens(self, prompt: Prompt, response: str) -> Any:
         if not self._tokenizer.chat_template:

@@ -18,11 +18,15 @@ class Teachers:
         """In place, so that a stop keeps the work of the teachers before."""
         folders = [self._options.teacher_of(source).path for source in sources]
         for folder, teacher in self._by_folder.items():
-            indices = [i for i, own in enumerate(samples) if folders[i] == folder and own.teacher_log_probs is None]
+            indices = [i for i, own in enumerate(samples) if folders[i] == folder and not self.have_taught(own)]
             if indices:
                 taught = await self._taught(teacher, [samples[index] for index in indices])
                 for index, sample in zip(indices, taught, strict=True):
                     samples[index] = sample
+
+    def have_taught(self, sample: Sample) -> bool:
+        wants_ids = self._options.loss == "forward_kl"
+        return sample.teacher_log_probs is not None and (sample.teacher_ids is not None) == wants_ids
 
     async def _taught(self, teacher: Ranks, samples: Sequence[Sample]) -> list[Sample]:
         if self._options.loss == "reverse_kl":

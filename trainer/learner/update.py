@@ -34,7 +34,7 @@ MAX_SKIPPED_UPDATES_IN_A_ROW = 3
 log = logging.getLogger(__name__)
 
 
-def plan_batch(groups: list[Group], config: Config, step: int) -> Batch:
+def plan_batch(groups: list[Group], config: Config, critic_steps: int) -> Batch:
     samples = [Sample.of(trajectory) for group in groups for trajectory in group.trajectories]
     starts = [0, *accumulate(len(group.trajectories) for group in groups)]
     size = config.trainer.prompts_per_update or len(groups)
@@ -43,7 +43,7 @@ def plan_batch(groups: list[Group], config: Config, step: int) -> Batch:
     return Batch(
         groups,
         samples,
-        pending_updates=[] if step < config.critic.warmup_steps else updates,
+        pending_updates=[] if critic_steps < config.critic.warmup_steps else updates,
         pending_critic_updates=list(updates) if config.has_critic else [],
     )
 
@@ -73,7 +73,12 @@ class Learner:
             await self._consult(batch, progress)
             if not self._config.is_supervised:
                 await self._prepare(batch, progress, kl_coefficient)
-        lr = learning_rate(progress.step + 1, progress.horizon_steps, self._config.optim)
+        elif not all(self._is_prepared(samples[index]) for update in batch.pending_updates for index in update):
+            log.warning("The new settings need what was not computed before this step's first update, so it ends here.")
+            batch.pending_updates.clear()
+        # The policy's schedule waits for the critic's warm-up.
+        waited = min(progress.critic_steps, self._config.critic.warmup_steps)
+        lr = learning_rate(progress.step + 1 - waited, max(progress.horizon_steps - waited, 1), self._config.optim)
         with progress.timing("update_actor"):
             while batch.pending_updates:
                 seed = derive_seed(self._config.seed, "update", progress.updates)
@@ -83,12 +88,13 @@ class Learner:
             with progress.timing("update_critic"):
                 metrics = await self._update_critic(models.critic, batch)
             _note_update(batch, batch.pending_critic_updates, metrics, progress)
+            progress.critic_updates += 1
         names = {name: None for metrics in batch.update_metrics for name in metrics}
         progress.metrics |= {name: fmean(m[name] for m in batch.update_metrics if name in m) for name in names}
-        if progress.step < self._config.critic.warmup_steps:
-            return
-        progress.metrics |= {"actor/lr": lr} | await self._work_metrics(samples, progress)
-        if models.reference and samples[0].reference_log_probs is not None:
+        if waited == self._config.critic.warmup_steps:
+            progress.metrics |= {"actor/lr": lr} | await self._work_metrics(samples, progress)
+        progress.critic_steps += self._config.has_critic
+        if models.reference and all(s.reference_log_probs is not None and s.old_log_probs is not None for s in samples):
             divergence = float(self._divergence(samples).mean())
             progress.metrics |= {"actor/kl_coef": kl_coefficient, "actor/reference_kl": divergence}
             progress.kl_scale *= kl_adaptation(divergence, len(samples), kl)
@@ -130,6 +136,14 @@ class Learner:
             return True
         return sample.advantages is None or bool(sample.advantages.any())
 
+    def _is_prepared(self, sample: Sample) -> bool:
+        """Always, unless the settings changed in the middle of the step."""
+        needs = [] if self._config.is_supervised else [sample.advantages, sample.old_log_probs]
+        needs += [sample.reference_log_probs] if self.models.reference else []
+        if self._teachers and not self._teachers.have_taught(sample):
+            return False
+        return not self._has_gradient(sample) or all(need is not None for need in needs)
+
     def _needing_old_log_probs(self, batch: Batch) -> list[int]:
         """The first update's own forward pass gives its old log-probs, unless they are needed before it."""
         needed_first = self._options.importance.normalize or self._options.loss in SELECTORS
@@ -160,7 +174,7 @@ class Learner:
         for index, own in zip(indices, result.figures, strict=True):
             if batch.samples[index].old_log_probs is None:
                 batch.samples[index] = replace(batch.samples[index], old_log_probs=own)
-        return self._judged("actor", norm, result.metrics)
+        return self._judged("actor", norm, result.metrics if samples else {"actor/pg_loss": 0.0})
 
     async def _update_critic(self, critic: Ranks, batch: Batch) -> Metrics:
         options, samples = self._config.critic, [batch.samples[index] for index in batch.pending_critic_updates[0]]

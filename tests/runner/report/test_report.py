@@ -184,3 +184,11 @@ def test_bad_input_is_named_and_nothing_is_written(baton, sweep, tmp_path, argum
     before = {file: file.read_bytes() for file in tmp_path.iterdir() if file.is_file()}
     assert message in baton("report", sweep, "--csv=table.csv", *arguments, code=2)
     assert {file: file.read_bytes() for file in tmp_path.iterdir() if file.is_file()} == before
+
+
+def test_runs_without_a_reward_are_ranked_by_their_loss(baton, write_run):
+    for name, loss in (("high", 2.0), ("low", 1.0)):
+        run = write_run(name, f"optim.lr={loss}")
+        run.metrics_file.write_text(json.dumps({"step": 1, "actor/loss": loss, "response_length/mean": 9}) + "\n")
+    printed = baton("report", "runs/high", "runs/low", "--html", "report.html")
+    assert "lowest actor/loss first" in printed and [row[-2] for row in cells(printed)[-2:]] == ["1.000", "2.000"]

@@ -126,3 +126,14 @@ def test_accepted_changes_are_recorded_and_drop_responses_sampled_under_the_old_
     assert [len(rows) for rows in rows_of(run)] == [16, 8, 8]
     (change,) = json.loads(run.record_file.read_text())["changes"]
     assert (change["step"], change["changes"]) == (1, ["rollout.samples_per_prompt: 4 -> 2"])
+
+
+@pytest.mark.parametrize(("change", "updates"), [("optim.lr=1e-3", 4), ("algorithm.kl.coefficient=0.1", 3)])
+def test_a_half_trained_batch_is_finished_under_accepted_changes_only_if_it_has_all_that_they_need(
+    task, change, updates
+):
+    settings = ("trainer.steps=2", "trainer.prompts_per_update=2")
+    stopped(task, FsdpEngine, "step", 1, *settings)
+    run = task.train(*settings, change, accept_changes=True)
+    assert Manifest.read(run.checkpoints / "step-000002").updates == updates
+    assert [line["step"] for line in metrics_of(run)] == [1, 2]

@@ -101,7 +101,6 @@ def test_a_broken_file_is_refused_by_its_cause(load, text, message):
         ("rollout.top_p=0.9", "unknown key"),
         ("rollout.vllm.logprobs_mode=raw_logits", "Baton sets this itself"),
         ("algorithm.loss=gpso", "did you mean gspo"),
-        ("algorithm.advantage=gae", "needs a critic"),
         ("algorithm.gamma=0.9", "does nothing without"),
         ("algorithm.kl.estimator=k1", "does nothing without algorithm.kl.coefficient"),
         ("reward.function=reward.py", r"FILE\.py:FUNCTION"),

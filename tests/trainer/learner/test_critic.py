@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForTokenClassification
 
-from tests.support.models import save_tiny_classifier
+from tests.support.models import save_tiny_classifier, save_tiny_model
 from tests.support.stopping import train_through_stops
 from tests.support.task import metrics_of, results_of, weights_of
 from tests.support.watching import trained_batches
@@ -18,13 +18,19 @@ PPO = ("algorithm.advantage=gae", "critic.lr=3e-3")
 
 
 def test_the_reward_rises_and_the_critic_explains_its_variance(task):
-    sizes = ("trainer={steps: 20, prompts_per_step: 8, prompts_per_update: 4}", "optim.lr=1e-3")
-    lines = metrics_of(task.train(*PPO, *sizes, "critic.warmup_steps=2", "algorithm.gae_lambda=0.95"))
+    """Half of the prompts pay more, whatever the response. With one response a prompt, only a critic can know."""
+    (task.folder / "uneven.py").write_text(
+        "def score(solution_str, ground_truth):\n"
+        "    return sum(map(str.isdigit, solution_str)) / 8 + (int(ground_truth) < 10)\n"
+    )
+    sizes = ("trainer={steps: 20, prompts_per_step: 30, prompts_per_update: 10}", "rollout.samples_per_prompt=1")
+    settings = (f"reward.function={task.folder}/uneven.py:score", "optim.lr=1e-3", "algorithm.gae_lambda=0.95")
+    lines = metrics_of(task.train(*PPO, *sizes, *settings, "critic.warmup_steps=2"))
     assert ["actor/grad_norm" in line for line in lines[:3]] == [False, False, True]
     rewards = [line["critic/score/mean"] for line in lines]
     assert fmean(rewards[-2:]) > fmean(rewards[:2]) + 0.25
     explained = [line["critic/vf_explained_var"] for line in lines]
-    assert explained[0] == pytest.approx(0, abs=0.01) and fmean(explained[-5:]) > 0.3
+    assert explained[0] == pytest.approx(0, abs=0.01) and fmean(explained[-5:]) > 0.5
 
 
 def test_a_warm_up_leaves_the_policy_alone(task, tiny_model):
@@ -32,6 +38,16 @@ def test_a_warm_up_leaves_the_policy_alone(task, tiny_model):
     assert weights_of(run) == (tiny_model / "model.safetensors").read_bytes()
     first, second = metrics_of(run)
     assert first["critic/values/max"] == 0 < second["critic/values/mean"]
+
+
+def test_a_critic_that_is_added_or_exchanged_starts_anew_and_the_policys_schedule_waits_for_it(task, tmp_path):
+    task.train("trainer.steps=1", "optim.warmup_steps=3")
+    settings = (*PPO, "critic.warmup_steps=1", "optim.warmup_steps=3")
+    task.train(*settings, "trainer.steps=3", accept_changes=True)
+    other = f"critic.path={save_tiny_model(tmp_path / 'other', hidden_size=32)}"
+    lines = metrics_of(task.train(*settings, other, "trainer.steps=4", accept_changes=True))
+    assert [line.get("actor/lr") for line in lines] == [pytest.approx(1e-3), None, pytest.approx(2e-3), None]
+    assert [line["critic/values/max"] == 0 for line in lines[1:]] == [True, False, True]
 
 
 def test_a_tokens_value_is_stock_transformers_of_the_state_before_it(task, tmp_path, monkeypatch):

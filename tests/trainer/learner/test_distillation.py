@@ -21,7 +21,7 @@ LOSSES = {"reverse_kl": "distillation.loss=reverse_kl", "forward_kl": "distillat
 def teacher(tmp_path_factory):
     """Of another shape and family, with spare embeddings, and sure of itself."""
     folder = tmp_path_factory.mktemp("teacher")
-    return save_tiny_model(folder, "llama", seed=3, hidden_size=96, vocab_size=48, initializer_range=0.15)
+    return save_tiny_model(folder, "llama", seed=3, hidden_size=96, vocab_size=48, final_gain=3)
 
 
 def log_probs(model, sample, temperature=1.0):
@@ -36,7 +36,10 @@ def log_probs(model, sample, temperature=1.0):
 )
 def test_the_students_divergence_from_its_teacher_falls(task, teacher, tiny_model, monkeypatch, loss, mode):
     batches = trained_batches(monkeypatch)
-    settings = (f"trainer={{mode: {mode}, steps: 10, prompts_per_step: 32}}", "rollout.samples_per_prompt=1")
+    settings = (
+        f"trainer={{mode: {mode}, steps: 12, prompts_per_step: 32, prompts_per_update: 16}}",
+        "rollout.samples_per_prompt=1",
+    )
     run = task.train(f"distillation.teacher.path={teacher}", LOSSES[loss], "reward.function=none", *settings)
     before, after, taught = map(AutoModelForCausalLM.from_pretrained, (tiny_model, run.model, teacher))
 

@@ -47,11 +47,13 @@ def test_its_score_is_weighed_in_with_the_functions_in_training_and_validation(t
 
 
 def test_alone_it_is_learnt_from_and_a_stop_while_it_scores_loses_nothing(task, tmp_path):
-    settings = (f"reward={{function: none, model: {{path: {save_tiny_classifier(tmp_path / 'judge')}}}}}",)
-    settings += (task.validation, "trainer.steps=8")
+    """With small weights, its score is near a mean over the tokens, which can be learnt."""
+    folder = save_tiny_classifier(tmp_path / "judge", initializer_range=0.02)
+    settings = (f"reward={{function: none, model: {{path: {folder}}}}}", task.validation)
+    settings += ("trainer.steps=8", "rollout.samples_per_prompt=12", "validation.every_steps=null")
     unbroken = task.train(*settings, name="unbroken")
-    scores = [line.get("val-core/held/reward/mean@2") for line in metrics_of(unbroken)]
-    assert scores[-1] > scores[0] + 0.2
+    _, first, *_, last = metrics_of(unbroken)
+    assert last["critic/score/mean"] > (first["critic/score/mean"] + first["critic/score/max"]) / 2
     # The first pass scores a validation, and the second a batch.
     for call in (1, 2):
         stopped(task, FsdpEngine, "forward", call, *settings)
