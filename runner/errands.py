@@ -22,10 +22,10 @@ from runner.registry import ERRANDS, run_name
 from runner.resume import recorded_plan
 from runner.software import prepare_software
 from runner.sweep_folder import SweepFolder
+from trainer.adapter import AdapterRecord
 from trainer.checkpoint.manifest import WEIGHTS
 from trainer.checkpoint.shelf import Checkpoint, checkpoint_at
 from trainer.config.yaml_text import dump_yaml, read_yaml
-from trainer.adapter import AdapterRecord
 from trainer.errors import BadInput, Faults
 from trainer.identity import new_record
 from trainer.model_files import ModelFiles

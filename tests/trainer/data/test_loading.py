@@ -93,6 +93,8 @@ def test_the_report_adds_up_and_is_json(write, load):
         "sources": {"a": 3},
         "columns": ["prompt from `question`, answer from `answer`"],
         "example": "<|im_start|>u1<|im_end|><|im_start|>a",
+        "tools": {},
+        "long_replies": 0,
     }
 
 
