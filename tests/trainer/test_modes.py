@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.stopping import train_through_stops
 from tests.support.task import ROOT, metrics_of, rows_of, succeeded
+from tests.support.tools import assert_tools_were_called, tool_overrides
 from trainer.backends.decoding import Decoder
 from trainer.backends.fsdp import FsdpEngine
 
@@ -41,9 +42,13 @@ def test_the_reward_rises_on_a_shared_device(task, mode):
 @pytest.mark.vllm
 @pytest.mark.parametrize("mode", MODES)
 def test_the_reward_rises_with_vllm_on_a_device_of_its_own(task, mode):
+    """In `async`, with episodes that call a tool."""
     settings = (f"trainer.mode={mode}", "rollout={engine: vllm, devices: 1}", task.validation, *LEARNING)
+    settings += tool_overrides(task) if mode == "async" else ()
     succeeded(subprocess.run(task.train_command(*settings, "--devices=2"), capture_output=True, text=True, cwd=ROOT))
     assert_learns(task.run(), mode)
+    if mode == "async":
+        assert_tools_were_called(task.run())
 
 
 @pytest.mark.parametrize("mode", MODES)

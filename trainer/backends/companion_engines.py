@@ -43,7 +43,7 @@ class PackedCritic(PackedPolicy):
 
         def head(hidden: Tensor) -> tuple[Tensor]:
             bias = None if score.bias is None else score.bias.float()
-            return (linear(hidden.float(), score.weight.float(), bias)[:, 0],)
+            return (linear(hidden.float(), score.weight.float(), bias)[:, 0].clone(),)
 
         return self.rows.run(self.lm, sequences, sampled - 1, head)
 

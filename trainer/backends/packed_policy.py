@@ -66,7 +66,7 @@ class PackedPolicy(nn.Module):
             return self.rows.run(self.lm, sequences, sampled - 1, head, targets)
         targets = torch.cat([targets[:, None], as_indices(others, self._device).view(len(targets), -1)], 1)
         log_probs, entropy = self.rows.run(self.lm, sequences, sampled - 1, head, targets)
-        return log_probs[:, 0], entropy, log_probs[:, 1:]
+        return log_probs[:, 0].clone(), entropy, log_probs[:, 1:].clone()
 
     def likeliest(
         self, sequences: Sequence[Ints], masks: Sequence[Flags], temperature: float, count: int, vocabulary: int

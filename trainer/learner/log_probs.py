@@ -44,7 +44,8 @@ class Head:
         """
         columns = targets if targets.ndim == 2 else targets[:, None]
         log_probs, entropy = _ChunkedLogProbs.apply(hidden, weight, bias, columns, temperature, self)
-        return log_probs.view_as(targets), entropy
+        # FSDP wants no views among a module's outputs.
+        return log_probs.view_as(targets).clone(), entropy
 
     def likeliest(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float, count: int, vocabulary: int
