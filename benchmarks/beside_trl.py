@@ -1,0 +1,178 @@
+"""Whole training runs on a CPU: TRL's GRPOTrainer and Baton in turn, on the same work, once for each seed.
+
+uv pip install --no-deps --target build/peer -r requirements/peer.txt
+python benchmarks/beside_trl.py gsm8k data.train=train.parquet
+python benchmarks/beside_trl.py quickstart
+"""
+
+import argparse
+import contextlib
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean, median
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[1]
+PEER_PACKAGES = ROOT / "build" / "peer"
+POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Task:
+    config: Path
+    trl_micro_batch: int
+    """The size at which TRL is fastest."""
+
+
+TASKS = {
+    "gsm8k": Task(ROOT / "benchmarks" / "gsm8k.yaml", 4),
+    "quickstart": Task(ROOT / "configs" / "quickstart.yaml", 16),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    lines: list[dict[str, float]]
+    """Of its `metrics.jsonl`."""
+    workers_gib: float
+    """The peaks of the processes that it started, added up."""
+    main_gib: float
+    """The peak of its own process, which for Baton includes the last checkpoint and the export."""
+    foreign_share: float
+    """Of the machine's processor time, what went to other work meanwhile."""
+
+    def column(self, name: str) -> list[float]:
+        return [line[name] for line in self.lines if name in line]
+
+    @property
+    def seconds_per_step(self) -> float:
+        return fmean(self.column("timing_s/step"))
+
+    @property
+    def tokens_per_second(self) -> float:
+        return fmean(self.column("perf/total_num_tokens")) / self.seconds_per_step
+
+    @property
+    def training_gib(self) -> float:
+        return max(self.column("perf/max_memory_allocated_gb")) + self.workers_gib
+
+    @property
+    def accuracies(self) -> dict[float, float]:
+        return {line["step"]: line[name] for line in self.lines for name in line if name.endswith("/acc/mean@1")}
+
+
+RATIOS: dict[str, Callable[[Run], float]] = {
+    "tokens/s": lambda run: run.tokens_per_second,
+    "steps/s": lambda run: 1 / run.seconds_per_step,
+    "memory in training": lambda run: run.training_gib,
+}
+
+
+def busy_seconds() -> float:
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system + times.steal
+
+
+def peak_gib(process: psutil.Process) -> float:
+    """0 for one that has ended."""
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) / 2**20
+    return 0.0
+
+
+def watch(command: Sequence[str], packages: Sequence[Path]) -> Run:
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, *packages])), "CUDA_VISIBLE_DEVICES": ""}
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        run_dir, start, busy_before = Path(folder, "run"), time.perf_counter(), busy_seconds()
+        child = psutil.Popen(
+            [sys.executable, *command, f"--run-dir={run_dir}"], env=environment, stdout=log, stderr=subprocess.STDOUT
+        )
+        workers: dict[int, float] = {}
+        while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
+            for worker in child.children(recursive=True):
+                # Between fork and exec a child shows its parent's memory.
+                workers[worker.pid] = peak_gib(worker) or workers.get(worker.pid, 0.0)
+            time.sleep(POLL_SECONDS)
+        _, status, usage = ended
+        if status:
+            log.seek(0)
+            sys.exit(f"{log.read()}\n{' '.join(command)} failed")
+        foreign = busy_seconds() - busy_before - usage.ru_utime - usage.ru_stime
+        return Run(
+            [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()],
+            sum(workers.values()),
+            usage.ru_maxrss / 2**20,
+            max(foreign, 0) / (time.perf_counter() - start) / psutil.cpu_count(),
+        )
+
+
+def run_or_recall(command: Sequence[str], packages: Sequence[Path], kept: Path | None) -> Run:
+    if kept is None:
+        return watch(command, packages)
+    file = kept / f"{hashlib.sha256(json.dumps(command).encode()).hexdigest()[:16]}.json"
+    if not file.exists():
+        kept.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps({"command": command, "run": asdict(watch(command, packages))}))
+    return Run(**json.loads(file.read_text())["run"])
+
+
+def describe(run: Run) -> str:
+    cells = [f"{run.seconds_per_step:6.2f} s a step", f"{run.tokens_per_second:6.1f} tokens/s"]
+    for name, label in (("timing_s/gen", "generation"), ("timing_s/update_actor", "update")):
+        cells += [f"{label} {fmean(seconds):.2f} s"] if (seconds := run.column(name)) else []
+    cells += [f"peak {run.training_gib:.2f} GiB in training, {run.main_gib + run.workers_gib:.2f} in all"]
+    cells += [f"accuracy@{step} {accuracy:.2f}" for step, accuracy in run.accuracies.items()]
+    return "  ".join([*cells, f"other work {run.foreign_share:.0%}"])
+
+
+def summarize(pairs: Sequence[dict[str, Run]]) -> None:
+    for name, figure in RATIOS.items():
+        ratios = [figure(pair["Baton"]) / figure(pair["TRL"]) for pair in pairs]
+        print(f"Baton over TRL, {name}: median {median(ratios):.2f} of", *(f"{ratio:.2f}" for ratio in ratios))
+    for step in pairs[0]["Baton"].accuracies:
+        means = (f"{side} {fmean(pair[side].accuracies[step] for pair in pairs):.2f}" for side in ("Baton", "TRL"))
+        print(f"mean accuracy at step {step}:", ", ".join(means))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="config keys, for both sides")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--trl-micro-batch", type=int, help="in responses; by default its fastest")
+    parser.add_argument("--trl-recompute", action="store_true", help="with its gradient checkpointing")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep finished runs here, and don't repeat them")
+    options = parser.parse_intermixed_args()
+    if not (PEER_PACKAGES / "trl").is_dir():
+        parser.error(f"TRL is missing: uv pip install --no-deps --target {PEER_PACKAGES} -r requirements/peer.txt")
+    task, pairs = TASKS[options.task], []
+    trl_flags = [f"--micro-batch={options.trl_micro_batch or task.trl_micro_batch}"]
+    trl_flags += ["--recompute"] if options.trl_recompute else []
+    for seed in options.seeds:
+        work = [str(task.config), *options.overrides, f"seed={seed}"]
+        sides = [
+            ("Baton", ["-m", "trainer", "train", *work, "--accelerator=cpu"], []),
+            ("TRL", [str(ROOT / "benchmarks" / "trl_run.py"), *work, *trl_flags], [PEER_PACKAGES]),
+        ]
+        pair = {}
+        # A machine's speed drifts, so neither side always goes first.
+        for side, command, packages in sides if seed % 2 else reversed(sides):
+            pair[side] = run_or_recall(command, packages, options.keep)
+            print(f"seed {seed}  {side:5}  {describe(pair[side])}", flush=True)
+        pairs.append(pair)
+    summarize(pairs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,8 @@
+"""A reward that differs within nearly every group, so that a trainer can skip no work."""
+
+import zlib
+from typing import Any
+
+
+def compute_score(solution_str: str, **_: Any) -> float:
+    return zlib.crc32(solution_str.encode()) / 2**32
