@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from hardware import Platform
 from trainer.backends.causal_lm import PackedAttention, hidden_states
+from trainer.backends.prepacking import Prepacking
 from trainer.rollout.sampler import Request, Sampling
 from trainer.seeds import derive_seed
 
@@ -42,6 +43,8 @@ class Decoder:
         self._lm, self._platform, self._device = lm, platform, device
         self._cache: dict[Hashable, Tensor] = {}
         """For each layer, [key or value, rows, heads, tokens, head size]."""
+        self._prepacking = Prepacking(lm)
+        """Lasts as long as the cache, which is as long as the weights are sure to stay the same."""
 
     @torch.no_grad()
     def admit(self, rows: Sequence[Row]) -> None:
@@ -82,7 +85,7 @@ class Decoder:
             return scaled_dot_product_attention(grouped, keys, values, visible, scale=scale).reshape(query.shape)
 
         token_ids = torch.tensor([row.token_ids[-1] for row in self.rows], device=self._device)
-        with sdpa_kernel(ANY_SHAPE_KERNELS):
+        with sdpa_kernel(ANY_SHAPE_KERNELS), self._prepacking.applied():
             self._extend(self.rows, hidden_states(self._lm, token_ids, positions, attend))
 
     def remove(self, row: Row) -> None:
@@ -93,11 +96,12 @@ class Decoder:
             for cache in self._cache.values():
                 cache[:, slot, :, : last.length] = cache[:, len(self.rows), :, : last.length]
         if not self.rows:
-            self._cache.clear()
+            self.clear()
 
     def clear(self) -> None:
         self.rows.clear()
         self._cache.clear()
+        self._prepacking.clear()
 
     def _room(self, layer: Hashable, like: Tensor, tokens: int) -> Tensor:
         old = self._cache.get(layer)

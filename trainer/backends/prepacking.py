@@ -1,0 +1,54 @@
+"""Decoding on a CPU with weights that are laid out for oneDNN once, instead of by each product anew."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+WORTHWHILE_STEPS = 16
+"""Packing costs about what it saves in this many steps, so responses that end sooner go without."""
+USUAL_ROWS = 16
+
+
+class Prepacking:
+    """Holds a second copy of the weights, which `clear` must drop before they change. Other devices need none."""
+
+    def __init__(self, lm: nn.Module) -> None:
+        self._layers = [module for module in lm.modules() if _can_pack(module)]
+        self._weights: dict[nn.Module, Tensor] = {}
+        self._steps = 0
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """For one step. A prefill has rows enough to gain nothing."""
+        if self._steps == WORTHWHILE_STEPS:
+            pack = torch.ops.mkldnn._reorder_linear_weight
+            self._weights = {layer: pack(layer.weight, USUAL_ROWS) for layer in self._layers}
+        self._steps += 1
+        for layer, weight in self._weights.items():
+            layer.forward = partial(_linear, weight, layer.bias)
+        try:
+            yield
+        finally:
+            for layer in self._weights:
+                del layer.forward
+
+    def clear(self) -> None:
+        self._weights, self._steps = {}, 0
+
+
+def _can_pack(module: nn.Module) -> bool:
+    """A subclass may compute something else."""
+    return (
+        type(module) is nn.Linear
+        and module.weight.is_cpu
+        and module.weight.dtype == torch.float32
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+def _linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return outputs
