@@ -9,7 +9,7 @@ import multiprocessing
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -24,7 +24,7 @@ from hardware import Platform, detect_platform
 from trainer.algorithms.aggregation import Totals
 from trainer.backends.fsdp import FsdpEngine
 from trainer.backends.seat import Seat
-from trainer.config import load_config
+from trainer.config import Config, load_config
 from trainer.learner.objective import Objective
 from trainer.learner.packing import plan_micro_batches
 from trainer.memory import learner_bytes
@@ -39,6 +39,7 @@ SHAPES = {
     "1.7b": {"hidden_size": 2048, "intermediate_size": 6144},
 }
 QWEN3 = {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+VOCABULARY = 151_936
 VARIANTS = {
     "default": [],
     "eager": ["trainer.compile=false"],
@@ -51,19 +52,26 @@ MICRO_BATCHES = 4
 PROMPT_SHARE = 1 / 128
 """Of a micro-batch's tokens, for each sequence."""
 
+Step = Callable[[list[Sample]], float]
+"""Makes one update, and returns its gradient's norm."""
 
-def save_model(shape: str, folder: str) -> None:
-    settings = {**QWEN3, "vocab_size": 151_936, "tie_word_embeddings": True, **SHAPES[shape]}
+
+def qwen3(shape: str, **changes: int) -> transformers.Qwen3Config:
+    settings = {**QWEN3, "vocab_size": VOCABULARY, "tie_word_embeddings": True, **SHAPES[shape], **changes}
+    return transformers.Qwen3Config(**settings)
+
+
+def save_model(settings: transformers.PreTrainedConfig, folder: str) -> None:
     transformers.logging.disable_progress_bar()
     with detect_platform().claim(0):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen3Config(**settings), dtype="bfloat16")
+        model = transformers.AutoModelForCausalLM.from_config(settings, dtype="bfloat16")
     model.save_pretrained(folder)
 
 
-def make_samples(batch: str, tokens: int, vocabulary: int) -> list[Sample]:
+def make_samples(batch: str, tokens: int, vocabulary: int, micro_batches: int = MICRO_BATCHES) -> list[Sample]:
     """`long` is sequences that each fill a micro-batch; `tailed` is log-normal, cut off at half of one."""
     dice, prompt, samples = np.random.default_rng(0), max(int(tokens * PROMPT_SHARE), 1), []
-    left = int(MICRO_BATCHES * tokens * (1 if batch == "long" else 0.97))
+    left = int(micro_batches * tokens * (1 if batch == "long" else 0.97))
     while left > prompt:
         length = tokens if batch == "long" else min(prompt + 1 + int(dice.lognormal() * tokens / 16), tokens // 2, left)
         old = np.full(length - prompt, -np.log(vocabulary), np.float32)
@@ -89,7 +97,30 @@ def product_rate(platform: Platform) -> float:
     return 20 * 2 * size**3 / seconds_of(lambda: float(sum((left @ right)[0, 0] for _ in range(20))), 5)
 
 
-def padded_step(folder: str, platform: Platform, tokens: int) -> Callable[[list[Sample]], float]:
+def learner_config(folder: str, tokens: int, overrides: Sequence[str] = ()) -> Config:
+    file = Path(folder, "benchmark.yaml")
+    file.write_text("{model: {path: .}, data: {train: unused.jsonl, max_prompt_tokens: 1}, trainer: {steps: 1}}")
+    sizes = [f"trainer.max_tokens_per_device={tokens}", f"rollout.max_response_tokens={tokens - 1}"]
+    return load_config(file, [*sizes, *overrides])
+
+
+def start_engine(config: Config, platform: Platform) -> FsdpEngine:
+    return FsdpEngine(config, Seat(platform), True, Heartbeat(None))
+
+
+def packed_step(engine: FsdpEngine, config: Config) -> Step:
+    tokens = config.trainer.max_tokens_per_device
+
+    def step(samples: list[Sample]) -> float:
+        (plan,) = plan_micro_batches([len(sample.token_ids) for sample in samples], 1, tokens)
+        totals = Totals(sum(sample.sampled_tokens for sample in samples), len(samples), tokens)
+        engine.forward_backward([[samples[i] for i in part] for part in plan], Objective(config.algorithm, totals))
+        return engine.step(1e-6)
+
+    return step
+
+
+def padded_step(folder: str, platform: Platform, tokens: int) -> Step:
     """Stock transformers at its best: rows sorted by length, so that little is padding, and no entropy."""
     device = platform.claim(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device).train()
@@ -122,26 +153,31 @@ def padded_batches(samples: list[Sample], tokens: int) -> list[list[Sample]]:
     return batches
 
 
+def padding_share(samples: list[Sample], tokens: int) -> float:
+    slots = sum(len(rows) * len(rows[0].token_ids) for rows in padded_batches(samples, tokens))
+    return 1 - sum(len(sample.token_ids) for sample in samples) / slots
+
+
+def fresh_processes() -> ProcessPoolExecutor:
+    """One for each task, since kernels, compiled code and the host's peak memory outlive their model."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["torch._dynamo", "torch.distributed.fsdp", "transformers.models.qwen3.modeling_qwen3"]
+    )
+    return ProcessPoolExecutor(1, context, max_tasks_per_child=1)
+
+
 def measure(name: str, folder: str, variant: str, options: argparse.Namespace) -> None:
     platform, tokens = detect_platform(), options.tokens
     transformers.logging.disable_progress_bar()
     shape = ModelShape.read(ModelFiles(folder).config)
-    file = Path(folder, "benchmark.yaml")
-    file.write_text("{model: {path: .}, data: {train: unused.jsonl, max_prompt_tokens: 1}, trainer: {steps: 1}}")
-    sizes = [f"trainer.max_tokens_per_device={tokens}", f"rollout.max_response_tokens={tokens - 1}"]
-    config = load_config(file, [*sizes, *VARIANTS.get(variant, ())])
+    config = learner_config(folder, tokens, VARIANTS.get(variant, ()))
     rate = product_rate(platform)
     if variant == PADDED:
         step = padded_step(folder, platform, tokens)
     else:
-        engine = FsdpEngine(config, Seat(platform), True, Heartbeat(None))
-
-        def step(samples: list[Sample]) -> float:
-            (plan,) = plan_micro_batches([len(sample.token_ids) for sample in samples], 1, tokens)
-            totals = Totals(sum(sample.sampled_tokens for sample in samples), len(samples), tokens)
-            engine.forward_backward([[samples[i] for i in part] for part in plan], Objective(config.algorithm, totals))
-            return engine.step(1e-6)
-
+        engine = start_engine(config, platform)
+        step = packed_step(engine, config)
     for batch in options.batches:
         samples = make_samples(batch, tokens, shape.vocabulary)
         lengths = [len(sample.token_ids) for sample in samples]
@@ -155,8 +191,7 @@ def measure(name: str, folder: str, variant: str, options: argparse.Namespace) -
             f"peak {platform.take_peak_bytes() / 2**30:.1f} GiB",
         ]
         if variant == PADDED:
-            slots = sum(len(rows) * len(rows[0].token_ids) for rows in padded_batches(samples, tokens))
-            cells.append(f"padding {1 - sum(lengths) / slots:.0%}")
+            cells.append(f"padding {padding_share(samples, tokens):.0%}")
         elif platform.is_accelerator:
             cells.append(f"estimated {learner_bytes(config, shape, 1).training / 2**30:.1f}")
         print(*cells, sep="  ", flush=True)
@@ -183,15 +218,11 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--save", action="store_true", help="also time a checkpoint")
     options = parser.parse_args()
-    # A process for each, since kernels and compiled code outlive their model. This one leaves the device alone.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["torch._dynamo", "torch.distributed.fsdp", "transformers.models.qwen3.modeling_qwen3"]
-    )
-    with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+    # This process leaves the device alone.
+    with fresh_processes() as pool:
         for name in options.shapes:
             with tempfile.TemporaryDirectory() as folder:
-                pool.submit(save_model, name, folder).result()
+                pool.submit(save_model, qwen3(name), folder).result()
                 for variant in options.variants:
                     try:
                         pool.submit(measure, name, folder, variant, options).result()
