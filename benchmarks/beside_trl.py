@@ -30,7 +30,7 @@ POLL_SECONDS = 0.5
 class Task:
     config: Path
     trl_micro_batch: int
-    """The size at which TRL is fastest."""
+    """In responses."""
 
 
 TASKS = {
@@ -47,8 +47,6 @@ class Run:
     """The peaks of the processes that it started, added up."""
     main_gib: float
     """The peak of its own process, which for Baton includes the last checkpoint and the export."""
-    foreign_share: float
-    """Of the machine's processor time, what went to other work meanwhile."""
 
     def column(self, name: str) -> list[float]:
         return [line[name] for line in self.lines if name in line]
@@ -77,11 +75,6 @@ RATIOS: dict[str, Callable[[Run], float]] = {
 }
 
 
-def busy_seconds() -> float:
-    times = psutil.cpu_times()
-    return times.user + times.nice + times.system + times.steal
-
-
 def peak_gib(process: psutil.Process) -> float:
     """0 for one that has ended."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
@@ -94,26 +87,24 @@ def peak_gib(process: psutil.Process) -> float:
 def watch(command: Sequence[str], packages: Sequence[Path]) -> Run:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, *packages])), "CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
-        run_dir, start, busy_before = Path(folder, "run"), time.perf_counter(), busy_seconds()
+        run_dir = Path(folder, "run")
         child = psutil.Popen(
             [sys.executable, *command, f"--run-dir={run_dir}"], env=environment, stdout=log, stderr=subprocess.STDOUT
         )
         workers: dict[int, float] = {}
         while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
             for worker in child.children(recursive=True):
-                # Between fork and exec a child shows its parent's memory.
+                # Between fork and exec a child shows its parent's memory, so the last reading counts.
                 workers[worker.pid] = peak_gib(worker) or workers.get(worker.pid, 0.0)
             time.sleep(POLL_SECONDS)
         _, status, usage = ended
         if status:
             log.seek(0)
             sys.exit(f"{log.read()}\n{' '.join(command)} failed")
-        foreign = busy_seconds() - busy_before - usage.ru_utime - usage.ru_stime
         return Run(
             [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()],
             sum(workers.values()),
             usage.ru_maxrss / 2**20,
-            max(foreign, 0) / (time.perf_counter() - start) / psutil.cpu_count(),
         )
 
 
@@ -133,7 +124,7 @@ def describe(run: Run) -> str:
         cells += [f"{label} {fmean(seconds):.2f} s"] if (seconds := run.column(name)) else []
     cells += [f"peak {run.training_gib:.2f} GiB in training, {run.main_gib + run.workers_gib:.2f} in all"]
     cells += [f"accuracy@{step} {accuracy:.2f}" for step, accuracy in run.accuracies.items()]
-    return "  ".join([*cells, f"other work {run.foreign_share:.0%}"])
+    return "  ".join(cells)
 
 
 def summarize(pairs: Sequence[dict[str, Run]]) -> None:
@@ -150,7 +141,7 @@ def main() -> None:
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="config keys, for both sides")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
-    parser.add_argument("--trl-micro-batch", type=int, help="in responses; by default its fastest")
+    parser.add_argument("--trl-micro-batch", type=int, help="in responses")
     parser.add_argument("--trl-recompute", action="store_true", help="with its gradient checkpointing")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep finished runs here, and don't repeat them")
     options = parser.parse_intermixed_args()

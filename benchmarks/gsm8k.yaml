@@ -9,6 +9,6 @@ rollout:
   samples_per_prompt: 4
   max_response_tokens: 256
 trainer:
-  steps: 2
+  steps: 1
   prompts_per_step: 4
   max_tokens_per_device: 768
