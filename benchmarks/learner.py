@@ -122,6 +122,7 @@ def packed_step(engine: FsdpEngine, config: Config) -> Step:
 
 def padded_step(folder: str, platform: Platform, tokens: int) -> Step:
     """Stock transformers at its best: rows sorted by length, so that little is padding, and no entropy."""
+    transformers.logging.disable_progress_bar()
     device = platform.claim(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device).train()
     if platform.is_accelerator:
@@ -169,7 +170,6 @@ def fresh_processes() -> ProcessPoolExecutor:
 
 def measure(name: str, folder: str, variant: str, options: argparse.Namespace) -> None:
     platform, tokens = detect_platform(), options.tokens
-    transformers.logging.disable_progress_bar()
     shape = ModelShape.read(ModelFiles(folder).config)
     config = learner_config(folder, tokens, VARIANTS.get(variant, ()))
     rate = product_rate(platform)
