@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from functools import partial
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ class Prepacking:
 
     def __init__(self, lm: nn.Module) -> None:
         self._layers = [module for module in lm.modules() if _can_pack(module)]
-        self._weights: dict[nn.Module, Tensor] = {}
+        self._weights: dict[nn.Linear, Tensor] = {}
         self._steps = 0
 
     @contextlib.contextmanager
@@ -28,7 +29,7 @@ class Prepacking:
             self._weights = {layer: pack(layer.weight, USUAL_ROWS) for layer in self._layers}
         self._steps += 1
         for layer, weight in self._weights.items():
-            layer.forward = partial(_linear, weight, layer.bias)
+            layer.forward = partial(_linear, weight, layer.bias)  # type: ignore[method-assign]
         try:
             yield
         finally:
@@ -39,7 +40,7 @@ class Prepacking:
         self._weights, self._steps = {}, 0
 
 
-def _can_pack(module: nn.Module) -> bool:
+def _can_pack(module: nn.Module) -> TypeGuard[nn.Linear]:
     """A subclass may compute something else."""
     return (
         type(module) is nn.Linear
