@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -29,6 +29,8 @@ class Row:
     request: Request
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
+    start_state: Tensor | None = None
+    """The hidden state after its request's tokens."""
 
     @property
     def length(self) -> int:
@@ -48,26 +50,44 @@ class Decoder:
 
     @torch.no_grad()
     def admit(self, rows: Sequence[Row]) -> None:
-        """Gives each new row its first token. Rows that start alike are computed once."""
+        """Gives each new row its first token. A start is computed once, unless all rows that had it are gone."""
         first = len(self.rows)
+        living = {row.request.token_ids.tobytes(): slot for slot, row in enumerate(self.rows)}
         self.rows += rows
         slots: dict[bytes, list[int]] = {}
         for slot, row in enumerate(rows, first):
-            slots.setdefault(row.request.token_ids.tobytes(), []).append(slot)
-        starts = [self.rows[alike[0]].request.token_ids for alike in slots.values()]
+            if (start := row.request.token_ids.tobytes()) in living:
+                self._copy_start(living[start], slot)
+            else:
+                slots.setdefault(start, []).append(slot)
+        if slots:
+            self._prefill(list(slots.values()))
+        self._extend(rows, torch.stack([cast(Tensor, row.start_state) for row in rows]))
+
+    def _copy_start(self, source: int, slot: int) -> None:
+        length = self.rows[slot].length
+        self.rows[slot].start_state = self.rows[source].start_state
+        for layer, old in list(self._cache.items()):
+            cache = self._room(layer, old[0, :, :, 0], length)
+            cache[:, slot, :, :length] = cache[:, source, :, :length]
+
+    def _prefill(self, groups: Sequence[list[int]]) -> None:
+        """Each group is the slots of rows that start alike."""
+        starts = [self.rows[alike[0]].request.token_ids for alike in groups]
         lengths = [len(start) for start in starts]
         packed = PackedAttention(lengths, self._platform, self._device)
 
         def attend(layer: Hashable, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             cache = self._room(layer, value, max(lengths))
-            for alike, part in zip(slots.values(), torch.stack([key, value]).split(lengths, 1), strict=True):
+            for alike, part in zip(groups, torch.stack([key, value]).split(lengths, 1), strict=True):
                 cache[:, alike, :, : part.shape[1]] = part.transpose(1, 2)[:, None].to(cache.dtype)
             return packed(layer, query, key, value, scale)
 
         token_ids = torch.from_numpy(np.concatenate(starts)).to(self._device, torch.int64)
-        hidden = hidden_states(self._lm, token_ids, packed.positions, attend)
-        last = {slot: end - 1 for alike, end in zip(slots.values(), accumulate(lengths), strict=True) for slot in alike}
-        self._extend(rows, hidden[[last[slot] for slot in range(first, len(self.rows))]])
+        states = hidden_states(self._lm, token_ids, packed.positions, attend)[[end - 1 for end in accumulate(lengths)]]
+        for alike, state in zip(groups, states, strict=True):
+            for slot in alike:
+                self.rows[slot].start_state = state
 
     @torch.no_grad()
     def advance(self) -> None:

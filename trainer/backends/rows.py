@@ -15,6 +15,8 @@ from torch import Tensor
 
 from hardware import Platform
 from trainer.backends.causal_lm import Attend, PackedAttention, hidden_states
+from trainer.backends.shared_prompts import SharedPrompts
+from trainer.learner.packing import WORTHWHILE_SHARE
 from trainer.types import Ints
 
 TokenHead = Callable[..., Sequence[Tensor]]
@@ -40,7 +42,12 @@ class WholeRows:
         self, lm: Any, sequences: Sequence[Ints], places: Ints, head: TokenHead, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         attention = PackedAttention([len(sequence) for sequence in sequences], self.platform, self.device)
-        hidden = hidden_states(lm, as_indices(np.concatenate(sequences), self.device), attention.positions, attention)
+        token_ids, shared = as_indices(np.concatenate(sequences), self.device), SharedPrompts(sequences, places)
+        if shared.saved_share < WORTHWHILE_SHARE:
+            hidden = hidden_states(lm, token_ids, attention.positions, attention)
+        else:
+            token_ids, positions = map(shared.without_repeats, (token_ids, attention.positions))
+            hidden, places = hidden_states(lm, token_ids, positions, attention, shared.around), shared.places
         return tuple(head(hidden[as_indices(places, self.device)], *inputs))
 
     def own_tokens(self, total: int) -> int:
@@ -94,7 +101,7 @@ class SplitRows:
 
 
 def as_indices(values: Ints, device: torch.device) -> Tensor:
-    return torch.from_numpy(values).to(device, torch.int64)
+    return torch.from_numpy(values.astype(np.int64)).to(device)
 
 
 class _Trade(torch.autograd.Function):

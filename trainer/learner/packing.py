@@ -3,9 +3,36 @@
 import heapq
 import math
 from collections.abc import Sequence
+from itertools import groupby
+
+from trainer.types import Sample
 
 ATTENTION_PARITY_TOKENS = 24_576
 """The length at which attention costs as much as the matrix products, in a model 4,096 wide."""
+WORTHWHILE_SHARE = 0.1
+"""Computing a repeated prompt once costs copies around attention, so it must save this share of the tokens."""
+
+
+def plan_samples(samples: Sequence[Sample], ranks: int, max_tokens: int) -> list[list[list[int]]]:
+    """As `plan_micro_batches`, but neighbours with the same prompt stay together, where that saves enough."""
+    lengths = [len(sample.token_ids) for sample in samples]
+    # Among several ranks, bundles stay small enough to be shared out evenly.
+    limit = max_tokens if ranks == 1 else min(max_tokens, sum(lengths) // ranks) // 4
+    bundles: list[list[int]] = []
+    for prompt, alike in groupby(range(len(samples)), key=lambda index: _prompt_of(samples[index])):
+        room = 0
+        for index in alike:
+            if lengths[index] > room or len(prompt) < 2 * WORTHWHILE_SHARE * lengths[index]:
+                bundles.append([])
+                room = limit
+            bundles[-1].append(index)
+            room -= lengths[index]
+    plan = plan_micro_batches([sum(lengths[index] for index in bundle) for bundle in bundles], ranks, max_tokens)
+    return [[[index for place in part for index in bundles[place]] for part in parts] for parts in plan]
+
+
+def _prompt_of(sample: Sample) -> memoryview:
+    return sample.token_ids[: sample.loss_mask.argmax()].data
 
 
 def plan_micro_batches(lengths: Sequence[int], ranks: int, max_tokens: int) -> list[list[list[int]]]:

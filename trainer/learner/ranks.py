@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from trainer.checkpoint.manifest import FileRecords
 from trainer.errors import BadInput
 from trainer.learner.engine import Loss, PassResult, TrainEngine
-from trainer.learner.packing import plan_micro_batches
+from trainer.learner.packing import plan_samples
 from trainer.types import Floats, Sample
 from trainer.weights import Route
 from trainer.workers import Remote, gather
@@ -84,8 +84,7 @@ class Ranks:
         await gather(engine.call(TrainEngine.load, folder) for engine in self._engines)
 
     async def _run(self, samples: Sequence[Sample], method: Callable[..., PassResult], *arguments: Any) -> PassResult:
-        lengths = [len(sample.token_ids) for sample in samples]
-        plan = plan_micro_batches(lengths, len(self._engines) // self._split, self._max_tokens)
+        plan = plan_samples(samples, len(self._engines) // self._split, self._max_tokens)
         shares = [[[samples[index] for index in part] for part in parts] for parts in plan for _ in range(self._split)]
         results = await gather(
             engine.call(method, share, *arguments) for engine, share in zip(self._engines, shares, strict=True)

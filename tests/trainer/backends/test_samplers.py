@@ -16,7 +16,9 @@ from tests.support.devices import ACCELERATORS
 from tests.support.models import END_OF_TEXT, END_OF_TURN, save_tiny_model
 from tests.support.task import Task
 from trainer.backends.causal_lm import named_weights
+from trainer.backends.decoding import Decoder
 from trainer.backends.team import SAMPLERS
+from trainer.backends.torch_sampler import TorchSampler
 from trainer.errors import RunError
 from trainer.inputs import load_inputs
 from trainer.rendezvous import Rendezvous
@@ -39,6 +41,7 @@ class Bench:
     models: list
     platform: Platform
     routes: dict
+    sampler: Sampler
 
     @property
     def tolerance(self):
@@ -115,13 +118,14 @@ def shared_bench(request, tiny_model, tmp_path_factory):
     loop = asyncio.new_event_loop()
     with mock.patch.dict(os.environ, VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"):
         sampler = loop.run_until_complete(start())
+    own = sampler.worker._host._objects["sampler"]
     # Small buckets, so that tensors span them.
     routes = {
         "host": HostRoute([sampler], 20_000),
         "ipc": SharedRoute(sampler, 20_000),
         "broadcast": BroadcastRoute([sampler], Rendezvous(tmp_path_factory.mktemp("store") / "store"), 20_000),
     }
-    yield Bench(loop, Replicas([sampler], {}, True, Heartbeat(None)), models, platform, routes)
+    yield Bench(loop, Replicas([sampler], {}, True, Heartbeat(None)), models, platform, routes, own)
     loop.run_until_complete(sampler.call(Sampler.close))
     loop.close()
 
@@ -222,6 +226,27 @@ def test_an_interrupt_returns_the_tokens_so_far_and_generation_goes_on_from_them
         np.testing.assert_allclose(
             rest.log_probs, plain_log_probs(model, [7, 8, *part.token_ids], rest), atol=bench.tolerance
         )
+
+
+def test_a_groups_prompt_is_prefilled_once_although_not_all_of_it_runs_at_once(bench, monkeypatch):
+    """vLLM keeps whole blocks alone, so it computes the prompt's end again."""
+    computed = []
+    if isinstance(bench.sampler, TorchSampler):
+        prefill = Decoder._prefill
+        monkeypatch.setattr(Decoder, "_prefill", lambda *a: computed.append(len(a[1]) * len(PROMPT)) or prefill(*a))
+    else:
+        generate = bench.sampler._engine.generate
+
+        async def counting(*arguments, **options):
+            async for output in generate(*arguments, **options):
+                computed.append(len(PROMPT) - output.num_cached_tokens)
+                yield output
+
+        monkeypatch.setattr(bench.sampler._engine, "generate", counting)
+    completions = bench.generate(*(request(seed, 4 + seed) for seed in range(24)))
+    assert [count for count in computed if count > 128] == [len(PROMPT)]
+    for own in completions:
+        np.testing.assert_allclose(own.log_probs, plain_log_probs(bench.models[0], PROMPT, own), atol=bench.tolerance)
 
 
 @pytest.mark.parametrize("shared_bench", [("torch", 1, HOST)], indirect=True, ids=["torch"])

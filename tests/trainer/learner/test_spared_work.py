@@ -1,11 +1,20 @@
 """Passes that the learner leaves out, beside runs that make them all."""
 
+import asyncio
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load
 
+from tests.support.engines import assert_same_gradient, gradient_of, padded_gradient, random_samples, start_engines
 from tests.support.task import metrics_of, weights_of
+from trainer.algorithms.aggregation import Totals
+from trainer.backends import rows
 from trainer.backends.fsdp import FsdpEngine
+from trainer.learner.objective import Objective
+from trainer.learner.packing import plan_samples
 from trainer.learner.update import Learner
 
 TWO_UPDATES = ("trainer.steps=2", "trainer.prompts_per_update=2", "data.shuffle=false")
@@ -73,3 +82,44 @@ def test_leaving_passes_out_changes_no_gradient_and_no_weight(task, flat_rows, p
 def test_no_response_is_left_out_where_another_term_needs_it(task, flat_rows, passes, need):
     task.train(*TWO_UPDATES, "trainer.steps=1", *flat_rows(0, 3), need)
     assert passes["forward_backward"] == [8, 8]
+
+
+def in_groups(count, size, prompt_tokens):
+    """Each group's samples start with the same tokens, and go on otherwise."""
+    samples = []
+    for index, sample in enumerate(random_samples(count * size)):
+        prompt = np.random.default_rng(index // size).integers(0, 46, prompt_tokens, dtype=np.int32)
+        first = sample.loss_mask.argmax()
+        token_ids = np.concatenate([prompt, sample.token_ids[first:]])
+        mask = np.concatenate([np.zeros(prompt_tokens, bool), sample.loss_mask[first:]])
+        samples.append(replace(sample, token_ids=token_ids, loss_mask=mask))
+    return samples
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_groups_prompt_passes_through_the_learner_once_and_the_gradient_is_the_same(
+    task, tiny_model, monkeypatch, recompute
+):
+    samples, config = in_groups(3, 3, 20), task.config(f"trainer.gradient_checkpointing={recompute}")
+    objective = Objective(config.algorithm, Totals(sum(sample.sampled_tokens for sample in samples), 9, 32))
+    computed, original = [], rows.hidden_states
+
+    async def run():
+        engines = await start_engines(config)
+        monkeypatch.setattr(rows, "hidden_states", lambda *a: computed.append(len(a[1])) or original(*a))
+        return await gradient_of(engines, samples, objective, 100)
+
+    (gradient, result), (want, log_probs) = asyncio.run(run()), padded_gradient(tiny_model, samples)
+    assert_same_gradient(gradient, want)
+    np.testing.assert_allclose(np.concatenate(result.figures), log_probs, atol=1e-5)
+    assert sum(computed) == sum(len(sample.token_ids) for sample in samples) - 3 * 2 * 19
+
+
+@pytest.mark.parametrize(("ranks", "budget"), [(1, 37), (1, 500), (3, 200), (8, 1000)])
+def test_groups_that_stay_together_fit_the_budget_and_leave_the_ranks_even(ranks, budget):
+    samples = in_groups(40, 8, 20)
+    plan = plan_samples(samples, ranks, budget)
+    assert sorted(index for parts in plan for part in parts for index in part) == list(range(320))
+    loads = [[sum(len(samples[index].token_ids) for index in part) for part in parts] for parts in plan]
+    assert max(map(max, loads)) <= budget and len(set(map(len, loads))) == 1
+    assert max(map(sum, loads)) < 1.1 * min(map(sum, loads))
