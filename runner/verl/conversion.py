@@ -120,6 +120,8 @@ class _Converter:
 
     def _judge(self, name: str) -> tuple[bool, str]:
         """Whether leaving the key out may change the result, and why."""
+        if not self._can_act(name):
+            return False, OFF
         value = self._settings[name]
         needless = next((reason for reason, patterns in self._keys.needless.items() if fits(name, patterns)), None)
         for feature in self._keys.missing if not name.endswith("_target_") else ():
@@ -130,6 +132,10 @@ class _Converter:
         if needless or value in (None, {}):
             return False, needless or OFF
         return True, UNKNOWN
+
+    def _can_act(self, name: str) -> bool:
+        needs = (need for pattern, own in self._keys.only_with.items() if fits(name, [pattern]) for need in own.items())
+        return all(self._settings[key] in wanted or causes(self._settings[key]) for key, wanted in needs)
 
     def _is_on(self, feature: Missing) -> bool:
         is_needed = any(self._settings[key] == value for key, value in feature.needed_by.items())

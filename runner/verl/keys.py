@@ -28,6 +28,7 @@ class Missing(Section):
 class Keys(Section):
     renamed: dict[str, str]
     defaults: dict[str, Any]
+    only_with: dict[str, dict[str, list[Any]]]
     missing: list[Missing]
     needless: dict[str, list[str]]
 

@@ -6,8 +6,11 @@ renamed:
   actor_rollout_ref.actor.optim.warmup_style: actor_rollout_ref.actor.optim.lr_scheduler_type
   actor_rollout_ref.actor.optim.lr_decay_style: actor_rollout_ref.actor.optim.lr_scheduler_type
   actor_rollout_ref.actor.fsdp_config.use_torch_compile: actor_rollout_ref.actor.use_torch_compile
+  actor_rollout_ref.actor.fsdp_config.ulysses_sequence_parallel_size: actor_rollout_ref.actor.ulysses_sequence_parallel_size
   actor_rollout_ref.actor.use_fused_kernels: actor_rollout_ref.model.use_fused_kernels
   actor_rollout_ref.rollout.multi_turn.max_turns: actor_rollout_ref.rollout.multi_turn.max_assistant_turns
+  critic.optim.clip_grad: critic.grad_clip
+  critic.optim.warmup_style: critic.optim.lr_scheduler_type
   data.trust_remote_code: actor_rollout_ref.model.trust_remote_code
   rollout.nnodes: actor_rollout_ref.rollout.nnodes
   rollout.n_gpus_per_node: actor_rollout_ref.rollout.n_gpus_per_node
@@ -21,6 +24,7 @@ renamed:
   reward_model.num_workers: reward.num_workers
   reward_model.sandbox_fusion: reward.sandbox_fusion
   reward_model: reward.reward_model
+  reward.reward_model.model.path: reward.reward_model.model_path
   sandbox_fusion: reward.sandbox_fusion
 
 # verl 0.9.1's, of the keys that decide the result. A key without one here is carried only where a recipe states it.
@@ -34,11 +38,13 @@ defaults:
     truncation: error
     filter_overlong_prompts: false
   actor_rollout_ref:
-    model: {trust_remote_code: false}
+    hybrid_engine: true
+    model: {trust_remote_code: false, lora_rank: 0, lora_alpha: 16, target_modules: all-linear}
     actor:
       ppo_mini_batch_size: 256
       ppo_epochs: 1
       ppo_max_token_len_per_gpu: 16384
+      ulysses_sequence_parallel_size: 1
       clip_ratio: 0.2
       clip_ratio_c: 3.0
       loss_agg_mode: token-mean
@@ -59,6 +65,8 @@ defaults:
         betas: [0.9, 0.999]
     rollout:
       n: 1
+      nnodes: 0
+      n_gpus_per_node: 8
       temperature: 1.0
       val_kwargs: {n: 1, temperature: 0, top_p: 1.0, top_k: -1, do_sample: false}
       multi_turn:
@@ -67,6 +75,7 @@ defaults:
     adv_estimator: gae
     norm_adv_by_std_in_grpo: true
     gamma: 1.0
+    lam: 1.0
     use_kl_in_reward: false
     kl_penalty: kl
     kl_ctrl: {type: fixed, kl_coef: 0.001, horizon: 10000, target_kl: 0.1}
@@ -75,17 +84,44 @@ defaults:
   reward:
     custom_reward_function: {name: compute_score}
     reward_kwargs: {overlong_buffer_cfg: {enable: false}}
-  trainer: {total_epochs: 30, nnodes: 1, n_gpus_per_node: 8}
+    reward_model: {enable: false}
+  critic: {cliprange_value: 0.5, grad_clip: 1.0, optim: {lr: 1.0e-5, weight_decay: 0.01, betas: [0.9, 0.999]}}
+  distillation:
+    enabled: false
+    teacher_key: data_source
+    distillation_loss: {loss_mode: k3, topk: 32, use_task_rewards: true, distillation_loss_coef: 1.0, use_policy_gradient: false}
+  async_training: {staleness_threshold: 0.1, trigger_parameter_sync_step: 4, require_batches: 1, partial_rollout: true}
+  trainer:
+    total_epochs: 30
+    nnodes: 1
+    n_gpus_per_node: 8
+    v1: {trainer_mode: sync, colocate_async: {num_warmup_batches: 1}, separate_async: {num_warmup_batches: 1}}
+
+# Keys that verl reads only while others have one of these values. Those with a `#` are derived.py's.
+only_with:
+  critic.*: {algorithm.adv_estimator: [gae], "#has_task_loss": [true]}
+  reward.reward_model.*: {reward.reward_model.enable: [true]}
+  distillation.*: {distillation.enabled: [true]}
+  trainer.v1.sampler.*off_policy*: {"#trainer": [colocate_async, separate_async]}
+  trainer.v1.separate_async.*: {"#trainer": [separate_async]}
 
 # Features that change the result, and that Baton lacks. Delete an entry when mapping.py comes to carry its keys.
 missing:
-  - reason: Baton trains no critic
-    neutral: {critic.enable: [false]}
-    needed_by: {algorithm.adv_estimator: gae}
-    details: [critic.*, trainer.critic_warmup, algorithm.lam, trainer.max_critic_ckpt_to_keep]
-  - reason: Baton trains all weights, and has no LoRA
-    neutral: {"*.model.lora_rank": [0], "*.model.lora.rank": [0], "*.model.lora_adapter_path": []}
-    details: ["*.model.lora*", "*.model.target_*", "*.model.exclude_modules"]
+  - reason: Baton's critic.lr is constant, with no warm-up
+    neutral:
+      critic.optim.lr_scheduler_type: [constant]
+      critic.optim.lr_decay_style: [constant]
+      critic.optim.lr_warmup_steps: [-1, 0]
+      critic.optim.lr_warmup_steps_ratio: [0]
+    details: [critic.optim.min_lr_ratio]
+  - reason: Baton's critic trains all its weights; model.lora adapts the policy alone
+    neutral: {critic.model.lora_rank: [0], critic.model.lora.rank: [0], critic.model.lora_adapter_path: []}
+    details: [critic.model.lora*, critic.model.target_*, critic.model.exclude_modules]
+  - reason: Baton starts a new adapter; merge yours into the model, and give that as model.path
+    neutral: {"*_ref.model.lora_adapter_path": [], "*_ref.model.lora.adapter_path": []}
+  - reason: Megatron's adapters lie on fused matrices; Baton's nearest keys are model.lora.rank, alpha and targets
+    neutral: {"*_ref.model.lora.rank": [0]}
+    details: ["*_ref.model.lora.*"]
   - reason: an interaction or agent loop of your own is not carried; write it as episode.environment
     neutral:
       "*.multi_turn.interaction_config_path": []
@@ -94,25 +130,22 @@ missing:
     details: ["*.rollout.agent.custom_async_server.*"]
   - reason: Baton never renders earlier turns again, so the model reads them as it wrote them
     neutral: {"*.multi_turn.use_inference_chat_template": [false]}
-  - reason: Baton trains synchronously, and the samplers share the learner's devices
-    neutral:
-      trainer.v1.trainer_mode: [sync]
-      actor_rollout_ref.hybrid_engine: [true]
-      actor_rollout_ref.rollout.nnodes: [0]
-      async_training.*: []
-    details: [trainer.v1.*_async.*, trainer.v1.sampler.*off_policy*, actor_rollout_ref.rollout.n_gpus_per_node, rollout.*]
-  - reason: Baton runs no reward model; call one from a reward function of your own
-    neutral: {reward.reward_model.enable: [false]}
-    details: [reward.reward_model.*]
+  - reason: Baton drops no stale group, and waits for a response that would pass trainer.max_lag
+    neutral: {trainer.v1.sampler.*off_policy*: []}
+  - reason: Baton takes these from trainer.test_freq and trainer.total_epochs; set validation.every_steps and trainer.data_epochs
+    neutral: {rollout.test_freq: [], rollout.total_epochs: []}
+  - reason: Baton cuts a sequence only at the limit of the model in reward.model.path
+    neutral: {reward.reward_model.max_length: []}
   - reason: Baton has no code sandbox; call it from a reward function of your own
     neutral: {reward.sandbox_fusion.url: []}
     details: [reward.sandbox_fusion.*]
   - reason: a reward manager of your own is not carried; move its scoring into a reward function
     neutral: {reward.reward_manager.module.path: [], reward.reward_manager.source: [register]}
     details: [reward.reward_manager.module.*]
-  - reason: Baton has no distillation
-    neutral: {distillation.enabled: [false]}
-    details: [distillation.*]
+  - reason: Baton's distillation.loss clamps nothing
+    neutral: {distillation.distillation_loss.*_clamp: []}
+  - reason: Baton takes the teacher's advantage under algorithm.loss, algorithm.clip_low and algorithm.clip_high
+    neutral: {distillation.distillation_loss.policy_loss_mode: [vanilla], distillation.distillation_loss.clip_ratio: [0.2]}
   - reason: Baton samples from the whole distribution in training, so that its ratios are unbiased
     neutral:
       actor_rollout_ref.rollout.top_p: [1]
@@ -126,9 +159,9 @@ missing:
     neutral:
       algorithm.rollout_correction.rollout_rs: []
       algorithm.rollout_correction.rollout_token_veto_threshold: []
-      algorithm.rollout_correction.bypass_*: [false]
+      algorithm.rollout_correction.bypass_old_*: [false]
       algorithm.rollout_correction.use_policy_gradient: [false]
-      actor_rollout_ref.actor.use_rollout_log_probs: [false]
+      "*.use_rollout_log_probs": [false]
     details: [algorithm.rollout_correction.rollout_rs_*, algorithm.rollout_correction.loss_type]
   - reason: Baton does not resample by reward
     neutral: {algorithm.use_pf_ppo: [false]}
@@ -139,27 +172,28 @@ missing:
   - reason: Baton has no such loss
     neutral: {actor_rollout_ref.actor.policy_loss.dro_beta: []}
   - reason: Baton divides by rollout.max_response_tokens
-    neutral: {actor_rollout_ref.actor.loss_scale_factor: []}
+    neutral: {actor_rollout_ref.actor.loss_scale_factor: [], critic.loss_scale_factor: []}
   - reason: Baton keeps the order of a batch's updates
-    neutral: {actor_rollout_ref.actor.shuffle: [false]}
+    neutral: {actor_rollout_ref.actor.shuffle: [false], critic.shuffle: [false]}
   - reason: Baton's optimizer is plain AdamW, and its schedules are the usual ones over the whole run
     neutral:
-      "*.actor.optim.optimizer": [AdamW, adamw, adam]
-      "*.actor.optim.optimizer_impl": [torch.optim]
-      "*.actor.optim.override_optimizer_config*": []
-      "*.actor.optim.num_cycles": [0.5]
-      "*.actor.optim.total_training_steps": [-1]
-      "*.actor.optim.lr_decay_steps": []
-      "*.actor.optim.lr_warmup_init": [0]
-      "*.actor.optim.min_lr": [0]
-      "*.actor.optim.weight_decay_incr_style": [constant]
-      "*.actor.optim.name": [AdamW]
-      "*.actor.optim.eps": [1.0e-8]
-      "*.actor.optim.use_precision_aware_optimizer": [false]
-    details: ["*.actor.optim.lr_wsd_*", "*.actor.optim.muon_*", "*.actor.optim.*_dtype"]
+      "*.optim.optimizer": [AdamW, adamw, adam]
+      "*.optim.optimizer_impl": [torch.optim]
+      "*.optim.override_optimizer_config*": []
+      "*.optim.num_cycles": [0.5]
+      "*.optim.total_training_steps": [-1]
+      "*.optim.lr_decay_steps": []
+      "*.optim.lr_warmup_init": [0]
+      "*.optim.min_lr": [0]
+      "*.optim.weight_decay_incr_style": [constant]
+      "*.optim.name": [AdamW]
+      "*.optim.eps": [1.0e-8]
+      "*.optim.use_precision_aware_optimizer": [false]
+    details: ["*.optim.lr_wsd_*", "*.optim.muon_*", "*.optim.*_dtype"]
   - reason: Baton keeps fp32 weights, and computes and samples in bf16
     neutral:
       "*.actor.fsdp_config.model_dtype": [fp32, float32]
+      critic.*.model_dtype: [fp32, float32]
       actor_rollout_ref.*.dtype: [bfloat16, bf16, auto]
       actor_rollout_ref.rollout.quantization: []
       actor_rollout_ref.*.qat.enable: [false]
@@ -172,6 +206,8 @@ missing:
       "*_ref.model.external_lib": []
       "*_ref.model.override_config*": [0, false]
       data.tokenizer: []
+  - reason: Baton takes these models as their folders have them; put your changes in a copy, as critic.path or reward.model.path
+    neutral: {"*.model.external_lib": [], "*.model.override_config*": [0, false]}
   - reason: Baton's reference model is the starting model
     neutral: {actor_rollout_ref.ref.model: [], actor_rollout_ref.ref.model.path: []}
   - reason: Baton has no multi-token prediction and no replay of expert routing
@@ -203,7 +239,19 @@ needless:
   Baton packs micro-batches by trainer.max_tokens_per_device, and never pads:
     ["*micro_batch_size*", "*use_dynamic_bsz", "*max_token_len_per_gpu", "*.use_remove_padding", "*.pad_to_length*",
      trainer.balance_batch, data.val_batch_size, data.gen_batch_size, "*.max_inflight_gen_batches"]
-  Baton has no sequence parallelism, so one device must hold the longest sequence: ["*ulysses_*"]
+  Baton has only trainer.sequence_parallel, which never changes the result: ["*ulysses_*"]
+  Baton trains a critic where algorithm.advantage is gae, with the policy's tokens, memory settings and checkpoints:
+    [critic.enable, critic.model.tokenizer_path, critic.model.enable_gradient_checkpointing, critic.fsdp.*,
+     trainer.max_critic_ckpt_to_keep]
+  model.trust_remote_code holds for all of Baton's models: ["*.model.trust_remote_code"]
+  Baton runs a reward model or teacher on the learner's devices, and sets it up itself:
+    [reward.reward_model.rollout.*, reward.reward_model.enable_resource_pool, reward.reward_model.nnodes,
+     reward.reward_model.n_gpus_per_node, reward.reward_model.model.input_tokenizer, reward.reward_model.use_reward_loop,
+     reward.reward_model.launch_reward_fn_async, distillation.nnodes, distillation.n_gpus_per_node,
+     distillation.*.inference.*, distillation.*.num_replicas, distillation.*chunked_topk*]
+  Baton sends weights after each step, and with rollout.devices samples on those alone:
+    [trainer.v1.separate_async.parameter_sync_step, trainer.v1.separate_async.hybrid_rollout.*,
+     async_training.use_trainer_do_validate]
   Baton trains with FSDP2, and sets it up itself:
     [model_engine, "*.strategy", "*.fsdp_config.*", "*.megatron.*", "*.veomni.*", "*.torchtitan.*", actor_rollout_ref.ref.*,
      "*.entropy_*", "*.use_fused_kernels", "*.fused_kernel_options.*", "*.tiled_mlp.*",

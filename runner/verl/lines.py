@@ -25,6 +25,16 @@ class Unusable(Exception):
     """Nothing can stand in for the value. Holds the reason."""
 
 
+class AnyBut:
+    """Holds all values except these."""
+
+    def __init__(self, *values: Any) -> None:
+        self._values = values
+
+    def __contains__(self, value: object) -> bool:
+        return value not in self._values
+
+
 def same(value: Any) -> Any:
     return value
 

@@ -13,6 +13,8 @@ class Recipe:
     """By dotted key, as the recipe spells it."""
     folder: Path = field(default_factory=Path.cwd)
     """What its relative paths start from."""
+    program: str = ""
+    """The module or file that a script starts."""
     unread: list[str] = field(default_factory=list)
     """Parts that may hold settings, and could not be read."""
     notes: list[str] = field(default_factory=list)

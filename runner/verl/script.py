@@ -14,7 +14,7 @@ from runner.verl.shell.variables import TooLarge, Values
 from runner.verl.shell.walk import MAX_STEPS, Call, Leave, Walk
 from trainer.errors import BadInput
 
-_PLAIN_ENTRY_POINTS = ("main_ppo", "main_ppo_sync", "main_dapo")
+_PLAIN_ENTRY_POINTS = ("main_ppo", "main_ppo_sync", "main_dapo", "fully_async_main")
 _SLURM_VARIABLES = {"SLURM_NNODES": "nodes", "SLURM_JOB_NUM_NODES": "nodes", "SLURM_GPUS_PER_NODE": "gpus-per-node"}
 _SBATCH_LETTERS = {"N": "nodes", "t": "time", "p": "partition", "A": "account", "J": "job-name"}
 
@@ -96,6 +96,7 @@ def _after_program(words: list[str], recipe: Recipe) -> Iterator[str]:
     first = next((at for at, word in enumerate(words) if _is_setting(word)), len(words))
     for at in reversed(range(1, first)):
         if words[at - 1] == "-m" or words[at].endswith(".py"):
+            recipe.program = words[at]
             if re.split(r"[./]", words[at].removesuffix(".py"))[-1] not in _PLAIN_ENTRY_POINTS:
                 recipe.unread.append(
                     f"{words[at]} is not verl's usual trainer; its own code and defaults are not carried"

@@ -15,6 +15,8 @@ _SURE_NAME = re.compile(
 # `prompt_key` and `max_token` end alike, so under such a name the value decides.
 _DOUBTFUL_NAME = re.compile(r"(key|token|auth|pass)$", re.IGNORECASE)
 _RANDOM_TEXT = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.+/=-]{12,}")
+# A teacher's `key` is a data source, such as openai/gsm8k.
+_TEACHERS_SOURCE = re.compile(r"distillation\.teacher_models\.[^.]+\.key=[\w.-]+/[\w.-]+")
 _SECRET_TEXT = re.compile(
     r"(?<![A-Za-z0-9])(sk-[\w-]{20,}|hf_[A-Za-z0-9]{20,}|ghp_\w{20,}|wandb_v1_\w+)|Bearer \S+"
     r"|(?<=://)[^/@\s:]+:[^/@\s]+(?=@)|(?<=[?&])\w*(key|token|secret|password|sig)=[^&\s]+"
@@ -29,6 +31,7 @@ def without_secrets(name: str, value: Any) -> Any:
         return [without_secrets(name, item) for item in value]
     if value in (None, "", True, False):
         return value
-    if _SURE_NAME.search(name) or (_DOUBTFUL_NAME.search(name) and _RANDOM_TEXT.fullmatch(str(value))):
+    is_doubtful = _DOUBTFUL_NAME.search(name) and not _TEACHERS_SOURCE.fullmatch(f"{name}={value}")
+    if _SURE_NAME.search(name) or (is_doubtful and _RANDOM_TEXT.fullmatch(str(value))):
         return gap(SECRET_CAUSE)
     return _SECRET_TEXT.sub(gap(SECRET_CAUSE), value) if isinstance(value, str) else value

@@ -5,8 +5,9 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from runner.verl.derived import DERIVED
 from runner.verl.gaps import causes, gap, unset
-from runner.verl.keys import Keys
+from runner.verl.keys import Keys, fits
 from runner.verl.overrides import parse_value
 from runner.verl.recipe import Recipe
 from runner.verl.secrets import without_secrets
@@ -20,6 +21,7 @@ _REFERENCE = re.compile(r"\$\{([^${}]*)\}")
 class Settings:
     def __init__(self, recipe: Recipe, keys: Keys) -> None:
         self._written, self._keys = recipe.settings, keys
+        self.program = recipe.program
         self._resolved: dict[str, Any] = {}
         spellings = defaultdict(list)
         for key in recipe.settings:
@@ -37,7 +39,11 @@ class Settings:
             self.overruled |= {key: self.spelling[name] for key in written if key != self.spelling[name]}
 
     def __getitem__(self, key: str) -> Any:
-        """`SECTION.*` gives all that is stated within, as a mapping."""
+        """`SECTION.*` gives all that is stated within, as a mapping, and `SECTION.*.KEY` that key of each entry."""
+        if key in DERIVED:
+            return DERIVED[key](self)
+        if ".*." in key:
+            return {name.split(".")[key.split(".").index("*")]: self[name] for name in self.stated(key)}
         if not key.endswith(".*"):
             default = self._keys.defaults.get(key)
             value = self._value(self.spelling[key]) if key in self.spelling else default
@@ -53,6 +59,8 @@ class Settings:
         return tree
 
     def stated(self, key: str) -> list[str]:
+        if ".*." in key:
+            return [name for name in self.spelling if fits(name, [key]) and name.count(".") == key.count(".")]
         if key.endswith(".*"):
             return [name for name in self.spelling if name.startswith(key[:-1])]
         return [key] if key in self.spelling else []

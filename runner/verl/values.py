@@ -119,9 +119,9 @@ def update_prompts(mini_batch: int, batch: int) -> int:
     return min(mini_batch, batch)
 
 
-def device_tokens(limit: int | None, prompt: int, response: int) -> int:
-    """verl can spread a sequence over devices, and Baton can't."""
-    return max(limit or 0, prompt + response)
+def device_tokens(limit: int | None, prompt: int, response: int, sharers: PositiveInt) -> int:
+    """verl heeds its limit only with dynamic batch sizes, so the longest sequence may not fit it."""
+    return max(limit or 0, math.ceil((prompt + response) / sharers))
 
 
 def offload(weights: bool | None, optimizer: bool | None, everything: bool | None) -> str:
@@ -135,9 +135,8 @@ def compiles(is_wanted: bool) -> bool | None:
 
 def advantage(name: str, divides: bool) -> str:
     name = name.removesuffix("_vectorized")
-    if name not in ADVANTAGES:
-        lack = "critic, which gae needs" if name == "gae" else name
-        raise Unusable(f"Baton has no {lack}; choose from {', '.join(ADVANTAGES)}, or give FILE.py:FUNCTION")
+    if name not in (known := (*ADVANTAGES, "gae")):
+        raise Unusable(f"Baton has no {name}; choose from {', '.join(known)}, or give FILE.py:FUNCTION")
     return "dr_grpo" if name == "grpo" and not divides else name
 
 
@@ -190,6 +189,18 @@ def adaptive_kl(target: FiniteFloat, horizon: int, coefficient: FiniteFloat) -> 
 
 def token_weights(cap: FiniteFloat | None) -> dict[str, Any] | None:
     return {"level": "token", "cap": cap} if cap and cap > 0 else None
+
+
+def unstated_weights(bypasses: bool | None, level: Any, cap: FiniteFloat | None, trainer: str) -> str | Near | None:
+    """With lag, Baton would weigh tokens unasked. verl's experimental trainers bypass by default."""
+    is_open = trainer != "sync" and level is None and not token_weights(cap)
+    if bypasses or (bypasses is None and trainer in ("one_step_off", "fully_async")):
+        return Near(
+            "token" if is_open else None,
+            "verl takes PPO's ratio against the sampler's log-probs. Baton takes it against the learner's, and "
+            "corrects for the sampler by algorithm.importance.level",
+        )
+    return "off" if is_open else None
 
 
 def warmup(share: FiniteFloat | None, count: int | None, steps: int | None) -> int:
