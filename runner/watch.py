@@ -18,7 +18,7 @@ from runner.child import Child
 from runner.launch import Launch, Submission
 from runner.outcome import BUDGET, SIGNAL, Evidence
 from runner.scheduler import CANCEL, TIME_LIMIT, SlurmJob, Verdict
-from trainer.errors import CRASH, BadInput
+from trainer.errors import CRASH, EXIT_BAD_INPUT, EXIT_FINISHED, EXIT_STOPPED, BadInput
 from trainer.processes import collect_stacks, take_stop_signal
 from trainer.run_folder import RunFolder, is_present
 
@@ -112,6 +112,8 @@ class Lookout:
         if received := self._watch.tick(child):
             self._on_signal(received)
         self._check_nodes()
+        if child.poll() not in (None, EXIT_FINISHED, EXIT_STOPPED, EXIT_BAD_INPUT):
+            self._hear_from_nodes(child)
         pulses = [(self._names[rank], pulse, seen) for rank, (pulse, seen) in self._pulses.items()]
         since = time.monotonic() - SILENCE_SECONDS
         return Evidence(
@@ -123,6 +125,17 @@ class Lookout:
             silent_nodes=[name for name, pulse, seen in pulses if seen < since and pulse.exit_code is None],
             oom_nodes=[name for name, pulse, _ in pulses if pulse.oom_kills],
         )
+
+    def _hear_from_nodes(self, child: Child) -> None:
+        """The trainer may fail of a node's loss before that node has been silent for long enough to tell."""
+        ended = time.monotonic()
+        while time.monotonic() < self._kill_at:
+            self._read_pulses()
+            since = time.monotonic() - SILENCE_SECONDS
+            if not any(since <= seen <= ended and pulse.exit_code is None for pulse, seen in self._pulses.values()):
+                return
+            if received := self._watch.tick(child):
+                self._on_signal(received)
 
     def _on_signal(self, received: signal.Signals) -> None:
         now = time.monotonic()
@@ -153,13 +166,17 @@ class Lookout:
             else:
                 self._ask_to_stop(TIME_LIMIT)
 
+    def _read_pulses(self) -> dict[int, Pulse]:
+        """Returns the new ones."""
+        pulses = {rank: self._files.read_pulse(rank) for rank in range(len(self._names))}
+        known = {rank: pulse for rank, (pulse, _) in self._pulses.items()}
+        new = {rank: pulse for rank, pulse in pulses.items() if pulse is not None and pulse != known.get(rank)}
+        self._pulses |= {rank: (pulse, time.monotonic()) for rank, pulse in new.items()}
+        return new
+
     def _check_nodes(self) -> None:
-        now = time.monotonic()
-        for rank, name in enumerate(self._names):
-            pulse = self._files.read_pulse(rank)
-            if pulse is None or (rank in self._pulses and self._pulses[rank][0] == pulse):
-                continue
-            self._pulses[rank] = (pulse, now)
+        for rank, pulse in self._read_pulses().items():
+            now, name = time.monotonic(), self._names[rank]
             if (
                 rank
                 and pulse.exit_code is not None
