@@ -137,8 +137,8 @@ def measure(model: str, devices: int, prompts: int, mode: str, sampling: int | s
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cases", nargs="+", default=["8x8", "8x64", "64x64", "64x128", "64x512", "1024x512"])
-    parser.add_argument("--eighths", nargs="+", type=int, default=[4, 5], help="the samplers' shares to try")
+    parser.add_argument("--cases", nargs="+", default=["8x32", "32x128", "64x512", "1024x512"])
+    parser.add_argument("--eighths", nargs="+", type=int, default=[4], help="the samplers' shares to try")
     options = parser.parse_args()
     torch.set_num_threads(1)
     # As the trainer does after its imports.

@@ -13,6 +13,7 @@ from tests.support.models import save_tiny_mixture, save_tiny_model
 from trainer.backends.vllm_sampler import VllmSampler
 from trainer.errors import RunError
 from trainer.learner.ranks import Ranks
+from trainer.rollout.balance import Affinity
 from trainer.rollout.replicas import Replicas
 from trainer.rollout.routes import SharedRoute
 from trainer.rollout.sampler import Request, Sampler, Sampling
@@ -38,7 +39,8 @@ class Spoiling:
 
 
 async def sample(replicas):
-    ends = await gather(replicas.generate(Request(PROMPT, 12, Sampling(12, 1.0), seed)) for seed in range(4))
+    requests = [Request(PROMPT, 12, Sampling(12, 1.0), seed) for seed in range(4)]
+    ends = await gather(replicas.generate(request, Affinity(0)) for request in requests)
     start = Trajectory.start(PROMPT)
     return [Sample.of(start.extended(end.token_ids, end.log_probs, end.version, end.finish)) for end in ends]
 
