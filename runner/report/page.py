@@ -10,7 +10,17 @@ from markupsafe import Markup
 
 from runner.attempts import device_hours
 from runner.report.charts import COLOURS, colour_of, draw
-from runner.report.comparison import ENTROPY, EPISODES, GAP, LENGTH, REWARD, Comparison, accuracy_metrics, title_of
+from runner.report.comparison import (
+    ENTROPY,
+    EPISODES,
+    GAP,
+    LENGTH,
+    LOSSES,
+    REWARD,
+    Comparison,
+    accuracy_metrics,
+    title_of,
+)
 from runner.report.responses import Sample
 from runner.report.rows import Row
 from runner.report.table import columns_of, naming_columns
@@ -22,8 +32,8 @@ SAMPLES_PER_KIND, MAX_SAMPLE_CHARACTERS = 4, 12_000
 
 PHASES = {
     "sampling": ("gen",),
-    "log-probs": ("old_log_prob", "ref", "adv"),
-    "update": ("update_actor",),
+    "log-probs": ("old_log_prob", "ref", "adv", "values", "reward", "teacher"),
+    "update": ("update_actor", "update_critic"),
     "sending weights": ("update_weights",),
     "validation": ("testing",),
 }
@@ -94,11 +104,11 @@ def _labels(comparison: Comparison) -> list[str]:
 
 def _charts(comparison: Comparison, rows: Sequence[Row]) -> Iterator[Chart]:
     accuracies = accuracy_metrics(comparison.runs)
-    metrics = [REWARD, *accuracies, LENGTH, *EPISODES, ENTROPY, GAP, *comparison.metrics]
-    for number, metric in enumerate(dict.fromkeys(metrics)):
-        if any(run.curve(metric) for row in rows for run in row.runs):
-            title = ("validation: " if metric in accuracies else "") + title_of(metric)
-            yield Chart(title, metric, Markup(draw(rows, metric, comparison.step, f"c{number}")))
+    metrics = [REWARD, *accuracies, *LOSSES, LENGTH, *EPISODES, ENTROPY, GAP, *comparison.metrics]
+    logged = [name for name in dict.fromkeys(metrics) if any(run.curve(name) for row in rows for run in row.runs)]
+    for number, metric in enumerate(logged):
+        title = ("validation: " if metric in accuracies else "") + title_of(metric)
+        yield Chart(title, metric, Markup(draw(rows, metric, comparison.step, f"c{number}")))
 
 
 def _excerpts(row: Row, equal_step: int | None) -> Iterator[Excerpt]:

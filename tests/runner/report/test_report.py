@@ -190,5 +190,7 @@ def test_runs_without_a_reward_are_ranked_by_their_loss(baton, write_run):
     for name, loss in (("high", 2.0), ("low", 1.0)):
         run = write_run(name, f"optim.lr={loss}")
         run.metrics_file.write_text(json.dumps({"step": 1, "actor/loss": loss, "response_length/mean": 9}) + "\n")
-    printed = baton("report", "runs/high", "runs/low", "--html", "report.html")
-    assert "lowest actor/loss first" in printed and [row[-2] for row in cells(printed)[-2:]] == ["1.000", "2.000"]
+    printed = baton("report", "runs/high", "runs/low")
+    assert "lowest actor/loss first" in printed
+    titles, *rows = (row for row in cells(printed) if len(row) > 1)
+    assert [float(row[titles.index("loss")]) for row in rows] == [1, 2]
