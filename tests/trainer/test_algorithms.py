@@ -11,12 +11,12 @@ from trainer.algorithms.flat import Rewards, Tokens
 from trainer.algorithms.losses import draw_within_bounds
 from trainer.algorithms.schedules import learning_rate
 from trainer.config import rules
-from trainer.config.schema import AlgorithmConfig, KlConfig, OptimConfig
+from trainer.config.schema import SUPERVISED, AlgorithmConfig, KlConfig, OptimConfig
 from trainer.learner.objective import LOSSES
 
 
 def test_the_torch_free_lists_name_the_real_functions():
-    assert (set(rules.ADVANTAGES), set(rules.LOSSES)) == (set(ESTIMATORS), set(LOSSES))
+    assert (set(rules.ADVANTAGES), {*rules.LOSSES, SUPERVISED}) == (set(ESTIMATORS), set(LOSSES))
 
 
 @pytest.mark.parametrize("name", rules.GROUP_ADVANTAGES)

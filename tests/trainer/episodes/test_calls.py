@@ -24,7 +24,7 @@ def fail(how: str) -> str:
                 pass
         finally:
             spun.set()
-    return {"exit": sys.exit, "next": lambda: next(iter(())), "divide": lambda: 1 / 0}[how]()
+    return {"exit": lambda: sys.exit(2), "next": lambda: next(iter(())), "divide": lambda: 1 / 0}[how]()
 
 
 async def fail_later(how: str) -> str:
@@ -117,7 +117,7 @@ def test_whatever_a_tool_raises_goes_to_the_model_and_is_logged_once(stage, capl
     faulty(stage)
     turn = "".join(call("fail", how=how) for how in ("divide", "exit", "next"))
     trajectory = stage.play(turn, call("fail_later", how="exit"), call("fail_later", how="cancel"), "3")
-    kinds = ["ZeroDivisionError: division by zero", "SystemExit", "StopIteration", "SystemExit: 3", "CancelledError"]
+    kinds = ["ZeroDivisionError: division by zero", "SystemExit: 2", "StopIteration", "SystemExit: 3", "CancelledError"]
     assert stage.results(trajectory) == [f"Error: {kind}" for kind in kinds]
     assert errors(trajectory) == {"exception": 5} and trajectory.tally["tools/fail/errors"] == 3
     assert caplog.text.count("The tool fail failed") == 1 and "faulty.py" in caplog.text
