@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from trainer.config.yaml_text import NULLS, Scalar, Tree, parse_yaml
+from trainer.config.yaml_text import MAX_DEPTH, NULLS, Scalar, Tree, parse_yaml
 from trainer.errors import BadInput
 
 COMMAND_LINE = "command line"
+MAX_FAULTS = 100
+"""Each search for a suggestion takes time, and a file with more is no settings file."""
 
 Model = TypeVar("Model", bound=BaseModel)
 Override = tuple[Scalar, Any]
@@ -48,6 +50,8 @@ def assign(tree: Tree, key: Scalar, value: Any, schema: type[BaseModel]) -> Tree
     """Sets a dotted key. A mapping given for a section sets its keys and leaves the others."""
 
     def put(node: Any, path: list[Scalar], depth: int, item: Any) -> Any:
+        if len(path) > MAX_DEPTH:
+            raise BadInput(f"{key.origin}: {key[:80]}: nested more than {MAX_DEPTH} deep")
         if depth < len(path):
             copy = dict(node) if isinstance(node, dict) else {}
             copy[path[depth]] = put(copy.pop(path[depth], None), path, depth + 1, item)
@@ -67,7 +71,10 @@ def validate(tree: Tree, schema: type[Model], file: Path, others: Sequence[type[
     try:
         return schema.model_validate(tree)
     except ValidationError as error:
-        faults = (fault for details in error.errors() for fault in _describe(details, tree, [schema, *others], file))
+        errors = error.errors()
+        faults = [fault for own in errors[:MAX_FAULTS] for fault in _describe(own, tree, [schema, *others], file)]
+        if len(errors) > MAX_FAULTS:
+            faults.append(f"{file}: and {len(errors) - MAX_FAULTS:,} more faults")
         raise BadInput(*faults) from None
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import codecs
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,19 @@ from trainer.errors import BadInput
 
 MAX_FILE_BYTES = 2**20
 MAX_DEPTH = 32
-MAX_VALUES = 100_000
+MAX_VALUES, MAX_CHARACTERS = 100_000, 10_000_000
 """After aliases are expanded."""
 
 NULLS = ("", "~", "null", "Null", "NULL")
 
 Tree = dict[str, Any]
+
+_LOOK_ALIKES = {
+    r"(^ *|:)\xa0": "a no-break space",
+    r"(^ *|:)\u3000": "a full-width space",
+    r"^ *[a-z_.]+\uff1a": "a full-width colon",
+}
+"""Web pages and East Asian keyboards put them where YAML's own signs belong."""
 
 
 class Scalar(str):
@@ -41,7 +49,8 @@ class Scalar(str):
         return Scalar(text, self.origin, self.folder, self.quoted)
 
 
-def read_yaml(file: Path) -> Tree:
+def read_text(file: Path) -> str:
+    """Of a small file that a user wrote."""
     try:
         with file.open("rb") as stream:
             raw = stream.read(MAX_FILE_BYTES + 1)
@@ -54,8 +63,14 @@ def read_yaml(file: Path) -> Tree:
         text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{file}:{line}: not UTF-8 text; save the file as UTF-8") from error
-    tree = _Reader(str(file), file.absolute().parent, numbered=True).parse(text)
+        raise BadInput(f"{file}:{line}: not UTF-8 text; save it as UTF-8") from error
+    if "\0" in text:
+        raise BadInput(f"{file}: holds a NUL character, so it is not UTF-8 text; save it as UTF-8")
+    return text
+
+
+def read_yaml(file: Path) -> Tree:
+    tree = _Reader(str(file), file.absolute().parent, numbered=True).parse(read_text(file))
     if not isinstance(tree, dict | None):
         raise BadInput(f"{file}: expected `key: value` lines at the top level")
     return tree or {}
@@ -71,67 +86,112 @@ def dump_yaml(tree: Tree) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text that starts like a number: PyYAML leaves `1e-6` bare, and we would read a number back."""
+    """Quotes the text that PyYAML would leave bare and we would read as something else, such as `1e-6`."""
 
     def represent_text(self, text: str) -> yaml.Node:
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style="'" if text[:1] in "+-.0123456789" else None)
+        is_doubtful = re.search("|".join([r"^[-+.\d]", "^(?i:true|false)$", *_LOOK_ALIKES]), text)
+        # PyYAML reads this line break back as a space, unless it is escaped.
+        style = '"' if "\x85" in text else "'" if is_doubtful else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
+class _Composer(yaml.SafeLoader):
+    """Stops at a limit, where PyYAML would first build all of the file."""
+
+    def __init__(self, text: str, check: Callable[[int, int, int], None]) -> None:
+        """`check` is given each value's line, depth and number."""
+        super().__init__(text)
+        self._check, self._depth, self._values = check, 0, 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        self._values += 1
+        self._check(self.peek_event().start_mark.line, self._depth, self._values)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+
 class _Reader:
     def __init__(self, source: str, folder: Path, numbered: bool) -> None:
         self._source, self._folder, self._numbered = source, folder, numbered
-        self._values = 0
+        self._values = self._characters = 0
 
     def parse(self, text: str) -> Any:
         try:
-            node = yaml.compose(text, Loader=yaml.SafeLoader)
+            composer = _Composer(text, self._check_limits)
+            node = composer.get_single_node()
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line if error.problem_mark else 0
+            self._refuse_look_alikes("\n".join(text.split("\n")[: line + 1]), 0)
             problem = "a tab stands here; YAML needs spaces" if "'\\t'" in str(error.problem) else error.problem
-            if odd := re.search(r"(^ *|:)\xa0", text, re.MULTILINE):
-                line, problem = text.count("\n", 0, odd.start()), "a no-break space stands here; type a plain one"
             raise BadInput(f"{self._origin(line)}: not valid YAML: {problem}") from error
         except yaml.YAMLError as error:
             raise BadInput(f"{self._source}: not valid YAML: {str(error).splitlines()[0]}") from error
-        except RecursionError:
-            raise BadInput(f"{self._source}: nested more than {MAX_DEPTH} deep") from None
+        except (ValueError, OverflowError) as error:
+            # PyYAML hands the digits of `\U` and of `%YAML` to Python unchecked.
+            raise BadInput(f"{self._origin(composer.line)}: not valid YAML: a code is out of range") from error
         return None if node is None else self._convert(node, 0)
 
     def _origin(self, line: int) -> str:
         return f"{self._source}:{line + 1}" if self._numbered else self._source
 
-    def _convert(self, node: yaml.Node, depth: int) -> Any:
-        origin = self._origin(node.start_mark.line)
-        self._values += 1
+    def _check_limits(self, line: int, depth: int, values: int) -> None:
         if depth > MAX_DEPTH:
-            raise BadInput(f"{origin}: nested more than {MAX_DEPTH} deep")
-        if self._values > MAX_VALUES:
-            raise BadInput(f"{self._source}: holds more than {MAX_VALUES:,} values once aliases are expanded")
+            raise BadInput(f"{self._origin(line)}: nested more than {MAX_DEPTH} deep")
+        if values > MAX_VALUES or self._characters > MAX_CHARACTERS:
+            limit = f"{MAX_VALUES:,} values" if values > MAX_VALUES else f"{MAX_CHARACTERS:,} characters"
+            raise BadInput(f"{self._source}: holds more than {limit} once aliases are expanded")
+
+    def _refuse_look_alikes(self, text: str, first_line: int) -> None:
+        for pattern, name in _LOOK_ALIKES.items():
+            if odd := re.search(pattern, text, re.MULTILINE):
+                origin = self._origin(first_line + text.count("\n", 0, odd.start()))
+                raise BadInput(f"{origin}: not valid YAML: {name} stands here; type a plain one")
+
+    def _convert(self, node: yaml.Node, depth: int) -> Any:
+        line = node.start_mark.line
+        self._values += 1
+        self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        self._check_limits(line, depth, self._values)
+        if node.tag.startswith("!"):
+            raise BadInput(f"{self._origin(line)}: {node.tag} is a YAML tag, and none is known; quote it if it is text")
         if isinstance(node, yaml.ScalarNode):
-            quoted = node.style is not None
-            return None if node.value in NULLS and not quoted else Scalar(node.value, origin, self._folder, quoted)
+            return self._convert_scalar(node)
         if isinstance(node, yaml.SequenceNode):
             return [self._convert(item, depth + 1) for item in node.value]
         return self._convert_mapping(node, depth)
 
+    def _convert_scalar(self, node: yaml.ScalarNode) -> Scalar | None:
+        origin, quoted = self._origin(node.start_mark.line), node.style is not None
+        try:
+            # JSON writes a character such as an emoji as two escapes, which PyYAML leaves apart.
+            text = node.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeDecodeError:
+            raise BadInput(f"{origin}: an escape here is half of a character; remove it") from None
+        return None if text in NULLS and not quoted else Scalar(text, origin, self._folder, quoted)
+
     def _convert_mapping(self, node: yaml.Node, depth: int) -> Tree:
         own: Tree = {}
-        inherited: Tree = {}
+        bases: list[Any] = []
         for key_node, value_node in node.value:
             key, value = self._convert(key_node, depth + 1), self._convert(value_node, depth + 1)
             origin = self._origin(key_node.start_mark.line)
-            if not isinstance(key, str):
+            if not isinstance(key, Scalar):
                 raise BadInput(f"{origin}: a key must be a word; quote text that holds braces or brackets")
             if key in own:
                 raise BadInput(f"{origin}: {key} is given twice; keep one")
-            if key != "<<":
+            if not key.quoted:
+                # Taken for indentation, such a space would put the key in another section.
+                self._refuse_look_alikes(key, key_node.start_mark.line)
+            if key != "<<" or key.quoted:
                 own[key] = value
                 continue
-            for base in value if isinstance(value, list) else [value]:
-                if not isinstance(base, dict):
-                    raise BadInput(f"{origin}: << takes a mapping, or a list of them")
-                inherited = {**base, **inherited}
-        return {**inherited, **own}
+            merged = value if isinstance(value, list) else [value]
+            if not all(isinstance(base, dict) for base in merged):
+                raise BadInput(f"{origin}: << takes a mapping, or a list of them")
+            bases += merged
+        return {key: value for layer in (*reversed(bases), own) for key, value in layer.items()}
