@@ -17,6 +17,8 @@ from trainer.errors import BadInput, Faults
 from trainer.seeds import derive_seed
 
 MAX_POINTS = 10_000
+MAX_SETTINGS = 1_000_000
+"""Points times the keys that each one sets."""
 DISTRIBUTIONS = ("uniform", "log_uniform", "choice")
 DRAWN_DIGITS = 4
 """Significant ones. A folder's name shows all that a value has."""
@@ -77,6 +79,13 @@ def expand(section: Any, arguments: Sequence[str], file: Path) -> tuple[SweepOpt
     if count > MAX_POINTS:
         size = f"{count:,}" if count < 10**15 else f"about 1e{math.log10(count):.0f}"
         raise BadInput(f"{where}: {size} points, and a sweep may have {MAX_POINTS:,}; split it, or use sweep.random")
+    choices = [list(variants.values()), *grid.values(), *(own.get("choice", [None]) for own in random.values())]
+    keys = sum(max(map(_count_keys, values), default=0) for values in choices)
+    if count * keys > MAX_SETTINGS:
+        raise BadInput(
+            f"{where}: {count:,} points set {keys:,} keys each, and a sweep may set {MAX_SETTINGS:,} in all; "
+            "move those that don't vary to `set`"
+        )
     labelled: list[tuple[str | None, list[Override]]]
     labelled = [(str(label), [(_bare(key), own[key]) for key in own]) for label, own in variants.items()]
     axes = [[(key, value) for value in values] for key, values in grid.items()]
@@ -103,6 +112,10 @@ def leaves(overrides: Sequence[Override]) -> Iterator[Override]:
             yield from leaves([(name.part(f"{key}.{name}"), inner) for name, inner in value.items()])
         else:
             yield key, value
+
+
+def _count_keys(value: Any) -> int:
+    return sum(map(_count_keys, value.values())) if isinstance(value, dict) and value else 1
 
 
 def _bare(key: Scalar) -> Scalar:

@@ -6,6 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainSerializer
 
+MAX_HOURS, MAX_TERABYTES = 99_999, 900
+"""Far past any cluster's. A run's job file spells times in hours and sizes in megabytes, and must be read again."""
+
 _WITH_DAYS = re.compile(r"(\d{1,4})-(\d{1,4})(?::([0-5]?\d)(?::([0-5]?\d))?)?", re.ASCII)
 _CLOCK = re.compile(r"()(\d{1,5}):([0-5]?\d):([0-5]?\d)", re.ASCII)
 _SIZE = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([MGT])(?:i?B)?", re.IGNORECASE | re.ASCII)
@@ -24,6 +27,8 @@ def parse_minutes(value: Any) -> int:
         raise ValueError("expected HOURS:MM:SS, DAYS-HOURS:MM:SS or minutes")
     if total == 0:
         raise ValueError("must be at least a minute; to Slurm, 0 means no limit")
+    if total > MAX_HOURS * 60:
+        raise ValueError(f"must be at most {MAX_HOURS:,} hours")
     return total
 
 
@@ -31,7 +36,10 @@ def parse_megabytes(value: Any) -> int:
     match = _SIZE.fullmatch(str(value).strip())
     if not match or not float(match[1]):
         raise ValueError("expected a size above 0 with its unit, such as 110G or 500M")
-    return math.ceil(float(match[1]) * {"M": 1, "G": 2**10, "T": 2**20}[match[2].upper()])
+    total = math.ceil(float(match[1]) * {"M": 1, "G": 2**10, "T": 2**20}[match[2].upper()])
+    if total > MAX_TERABYTES * 2**20:
+        raise ValueError(f"must be at most {MAX_TERABYTES}T; check its unit")
+    return total
 
 
 Minutes = Annotated[

@@ -1,13 +1,19 @@
 """From a sweep as it is written to its points."""
 
+import json
 import math
+from pathlib import Path
 from statistics import fmean
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from runner.arrays import Lanes, split_into_arrays
 from runner.plan import Layers
+from runner.points import expand
 from runner.sweep import plan_sweep
+from tests.support.properties import SEEDED
 from trainer.errors import BadInput
 
 
@@ -68,6 +74,30 @@ def test_more_draws_or_another_key_keep_the_earlier_values_and_another_seed_does
     assert not set(rates("sweep.random_draws=3", "sweep.random_seed=1")) & set(first)
 
 
+AXIS = st.lists(st.integers(0, 99), min_size=1, max_size=4, unique=True)
+
+
+@SEEDED
+@given(st.dictionaries(st.sampled_from(["seed", "optim.lr", "env.A", "resources.nodes"]), AXIS, min_size=1))
+def test_any_grid_gives_each_combination_once(grid):
+    _, made = expand(None, [f"{key}={json.dumps(values)}" for key, values in grid.items()], Path("job.yaml"))
+    chosen = [{key: int(value) for key, value in point.overrides} for point in made]
+    assert all(own.keys() == grid.keys() and all(own[key] in grid[key] for key in grid) for own in chosen)
+    assert len(chosen) == len(set(map(str, chosen))) == math.prod(map(len, grid.values()))
+
+
+@SEEDED
+@given(
+    st.sampled_from(["uniform", "log_uniform"]),
+    st.tuples(st.just(("seed", int)), st.sets(st.integers(1, 2**53), min_size=2, max_size=2))
+    | st.tuples(st.just(("optim.lr", float)), st.sets(st.floats(1e-300, 1e300), min_size=2, max_size=2)),
+)
+def test_any_draw_lies_within_its_bounds_and_has_its_keys_type(distribution, case):
+    (key, kind), bounds = case
+    _, made = expand({"random_draws": 8}, [f"{key}={{{distribution}: {sorted(bounds)}}}"], Path("job.yaml"))
+    assert len(made) == 8 and all(min(bounds) <= kind(point.overrides[0][1]) <= max(bounds) for point in made)
+
+
 def test_equal_points_run_once_and_the_user_is_told(task, caplog):
     assert list(points(task, axes=["optim.lr=[1e-6, 0.000001, 2e-6]"])) == ["lr=1e-06", "lr=2e-06"]
     assert "optim.lr=0.000001 is the same as lr=1e-06" in caplog.text
@@ -123,6 +153,10 @@ def test_a_fault_of_all_points_is_said_once_and_one_of_some_names_them(task):
         ("{random_draws: 2, random: {seed: {choice: []}}}", "takes a list"),
         ("{random_draws: 10001, random: {seed: {choice: [1]}}}", "10,001 points, and a sweep may have 10,000"),
         ("{grid: {" + ", ".join(f"env.A{n}: [1, 2, 3]" for n in range(900)) + "}}", "about 1e429 points"),
+        (
+            "{random_draws: 10000, random: {" + ", ".join(f"env.A{n}: {{choice: [1]}}" for n in range(101)) + "}}",
+            "10,000 points set 101 keys each",
+        ),
     ],
     ids=lambda text: text[:50],
 )
