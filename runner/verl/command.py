@@ -28,16 +28,15 @@ def import_verl(
     """
     from runner.verl import report, writing
     from runner.verl.conversion import convert
+    from runner.verl.limits import within_limits
     from runner.verl.reading import read_recipe
     from runner.verl.values import run_name
 
     if name is not None and run_name(name) != name:
         raise BadInput("--name: a name is made of letters, digits and `_.,=+-`, and starts and ends with none of those")
-    try:
+    with within_limits(file):
         recipe = read_recipe(file)
         conversion = convert(recipe)
-    except RecursionError:
-        raise BadInput(f"{file}: nested too deeply, or it refers to itself; import its overrides alone") from None
     stem = name or (file.stem not in _SAYS_NOTHING and run_name(file.stem)) or conversion.values.get("name") or "verl"
     values = conversion.values | {"name": name or conversion.values.get("name") or stem}
     job, config = Path("jobs", f"{stem}.yaml"), Path("configs", f"{stem}.yaml")

@@ -64,7 +64,7 @@ class _Converter:
             return
         involved = [*line.sources, *line.when]
         try:
-            value = self._value(line, blocked=bool(unknown))
+            value = self._value(line, is_undecided=bool(unknown))
         except Unusable as error:
             value = FILL_IN
             self.result.open[line.target] = f"{self._subject(line.sources)}: {error}"
@@ -83,9 +83,9 @@ class _Converter:
             self.result.open[line.target] = f"{self._subject([key for key, _ in gaps])}: {reason}"
         self._record(line, value)
 
-    def _value(self, line: Line, blocked: bool) -> Any:
+    def _value(self, line: Line, is_undecided: bool) -> Any:
         arguments = [self._settings[key] for key in line.sources]
-        if blocked or (causes(arguments) and not line.gaps):
+        if is_undecided or (causes(arguments) and not line.gaps):
             return FILL_IN
         try:
             return _checked(line.by)(*_map_texts(arguments, line.gaps or spell_gaps))

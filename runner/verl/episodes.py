@@ -7,17 +7,12 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt
 
 from runner.verl.gaps import spell_gaps
-from runner.verl.lines import Line, Near, Noted, Unusable
+from runner.verl.lines import AnyBut, Line, Near, Noted, Unusable
 from runner.verl.values import Location
 
 TURNS, AGENT = "actor_rollout_ref.rollout.multi_turn", "actor_rollout_ref.rollout.agent.default_agent_loop"
 CLASSES, FUNCTIONS = f"{TURNS}.tool_config_path", f"{TURNS}.function_tool_path"
 SWITCHES: list[dict[str, Container[Any]]] = [{f"{TURNS}.enable": (True,)}, {AGENT: ("tool_agent",)}]
-
-
-class _AnyPath:
-    def __contains__(self, value: object) -> bool:
-        return bool(value)
 
 
 def episode_lines(response_key: str) -> Iterator[Line]:
@@ -26,7 +21,7 @@ def episode_lines(response_key: str) -> Iterator[Line]:
         yield Line("episode.tool_file", CLASSES, by=_tool_file, gaps=spell_gaps, when=switch)
         yield Line("episode.tools", FUNCTIONS, by=_functions, gaps=spell_gaps, when=switch)
     for switch, path in product(SWITCHES, (CLASSES, FUNCTIONS)):
-        when = switch | {path: _AnyPath()}
+        when = switch | {path: AnyBut(None, "", False)}
         limits = (f"{TURNS}.max_assistant_turns", f"{TURNS}.max_user_turns", response_key)
         yield Line("episode.max_turns", *limits, by=_turns, when=when)
         yield Line("episode.call_format", f"{TURNS}.format", by=_call_format, when=when)

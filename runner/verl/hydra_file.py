@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.verl.overrides import apply_override, typed
 from runner.verl.recipe import Recipe
-from runner.verl.text_file import read_text
+from runner.verl.text_file import read_cleaned
 from trainer.config.yaml_text import Scalar, parse_yaml, read_yaml
 from trainer.errors import BadInput
 
@@ -38,7 +38,7 @@ def _is_wrapped(value: Any) -> bool:
 
 
 def _parse(file: Path) -> dict[str, Any] | list[Any]:
-    text = read_text(file)
+    text = read_cleaned(file)
     first = next((line for line in map(str.strip, text.split("\n")) if line and not line.startswith(("#", "---"))), "")
     if first.startswith(("{", "[")):
         try:
@@ -79,7 +79,7 @@ def _include(file: Path, group: str, option: str, package: str, recipe: Recipe, 
     if len(seen) > MAX_FILES:
         raise BadInput(f"{seen[0]}: its `defaults` form a loop, or take in more than {MAX_FILES} files")
     target = target or own_target or folder.strip("./").replace("/", ".")
-    if target == "_global_" or re.search(r"^#\s*@package\s+_global_", read_text(base), re.MULTILINE):
+    if target == "_global_" or re.search(r"^#\s*@package\s+_global_", read_cleaned(base), re.MULTILINE):
         package = ""
     elif target != "_here_":
         package = f"{package}.{target}".strip(".")

@@ -8,7 +8,7 @@ from runner.verl.hydra_file import read_config
 from runner.verl.overrides import is_override_list, read_override_list
 from runner.verl.recipe import Recipe
 from runner.verl.script import read_script
-from runner.verl.text_file import read_text
+from runner.verl.text_file import read_cleaned
 from trainer.errors import BadInput
 
 _SECTIONS = (
@@ -21,7 +21,7 @@ _SECTIONS = (
 
 
 def read_recipe(file: Path) -> Recipe:
-    text = read_text(file)
+    text = read_cleaned(file)
     if not text.startswith("#!") and is_override_list(text):
         return read_override_list(text, file)
     if file.suffix in (".yaml", ".yml", ".json") or (file.suffix != ".sh" and _is_structured(text)):

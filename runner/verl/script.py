@@ -1,5 +1,6 @@
 """Finds the settings that a shell script would hand to verl."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -10,8 +11,8 @@ from runner.verl.hydra_file import VERLS_OWN, read_config
 from runner.verl.overrides import OVERRIDE, apply_override
 from runner.verl.recipe import Recipe
 from runner.verl.shell.builtins import is_launch, program_of, start
-from runner.verl.shell.variables import TooLarge, Values
-from runner.verl.shell.walk import MAX_STEPS, Call, Leave, Walk
+from runner.verl.shell.variables import Values
+from runner.verl.shell.walk import Call, Leave, Walk
 from trainer.errors import BadInput
 
 _PLAIN_ENTRY_POINTS = ("main_ppo", "main_ppo_sync", "main_dapo", "fully_async_main")
@@ -59,14 +60,8 @@ def follow(text: str, file: Path, environment: Mapping[str, str], sbatch: Mappin
     values: Values = {"@": [], "0": own, "BASH_SOURCE": own, "PWD": [str(Path.cwd())]}
     values |= {name: [sbatch[option]] for name, option in _SLURM_VARIABLES.items() if option in sbatch}
     walk = Walk(environment, values, start)
-    try:
+    with contextlib.suppress(Leave):
         walk.run_text(text, str(file))
-    except Leave:
-        return walk
-    except TooLarge:
-        raise BadInput(
-            f"{file}: it takes over {MAX_STEPS:,} steps or handles megabytes of text; import its overrides alone"
-        ) from None
     return walk
 
 

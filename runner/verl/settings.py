@@ -8,10 +8,10 @@ from typing import Any
 from runner.verl.derived import DERIVED
 from runner.verl.gaps import causes, gap, unset
 from runner.verl.keys import Keys, fits
+from runner.verl.limits import MAX_VALUE_CHARACTERS
 from runner.verl.overrides import parse_value
 from runner.verl.recipe import Recipe
 from runner.verl.secrets import without_secrets
-from trainer.config.yaml_text import MAX_FILE_BYTES
 
 MAX_REFERENCE_DEPTH = 16
 
@@ -28,15 +28,15 @@ class Settings:
             spellings[keys.current_name(key)].append(key)
         self.spelling: dict[str, str] = {}
         """For each stated key, the spelling that counts."""
-        self.overruled: dict[str, str] = {}
-        """The other spellings, each with the one that counts."""
+        self.overruled: list[str] = []
+        """The other spellings."""
         for name, written in spellings.items():
             # A whole config holds old and new names alike, and only one of them was set by its user.
             ranks = {
                 key: (self._value(key) is not None, self._value(key) != keys.defaults.get(name)) for key in written
             }
             self.spelling[name] = max(reversed(written), key=ranks.__getitem__)
-            self.overruled |= {key: self.spelling[name] for key in written if key != self.spelling[name]}
+            self.overruled += [key for key in written if key != self.spelling[name]]
 
     def __getitem__(self, key: str) -> Any:
         """`SECTION.*` gives all that is stated within, as a mapping, and `SECTION.*.KEY` that key of each entry."""
@@ -81,13 +81,15 @@ class Settings:
         for _ in range(MAX_REFERENCE_DEPTH):
             if whole := _REFERENCE.fullmatch(value):
                 return self._look_up(whole[1], key, depth)
-            value = _REFERENCE.sub(lambda match: str(self._look_up(match[1], key, depth))[:4096], value)
-            if len(value) > MAX_FILE_BYTES:
+            parts = _REFERENCE.split(value)
+            parts[1::2] = [str(self._look_up(reference, key, depth)) for reference in parts[1::2]]
+            if sum(map(len, parts)) > MAX_VALUE_CHARACTERS:
                 return gap(f"{key} grows past 1 MiB")
+            value = "".join(parts)
         return value
 
     def _look_up(self, reference: str, key: str, depth: int) -> Any:
-        resolver, _, arguments = reference.rpartition(":") if ":" not in reference else reference.partition(":")
+        resolver, _, arguments = reference.partition(":") if ":" in reference else ("", "", reference)
         name, has_default, default = (part.strip() for part in arguments.partition(","))
         if resolver not in ("", "oc.select", "oc.env"):
             return gap(f"it needs the resolver `{resolver}`")

@@ -10,8 +10,8 @@ from runner.verl.gaps import as_bash_sees, drop_gaps, first_gap, gap
 from runner.verl.shell import conditions, tree
 from runner.verl.shell.conditions import Verdict
 from runner.verl.shell.parser import DECLARATIONS, Parser
-from runner.verl.shell.walk import Call, Leave, Walk, folder_of
-from runner.verl.text_file import read_text
+from runner.verl.shell.walk import Call, Leave, Walk
+from runner.verl.text_file import read_cleaned
 
 _PRINTERS: dict[str, Callable[[str], str]] = {
     "dirname": lambda path: os.path.dirname(path.rstrip("/")) or ".",  # noqa: PTH120 (Path would drop a leading ./)
@@ -82,9 +82,9 @@ def _modelled(walk: Walk, name: str, arguments: list[str], place: str) -> Verdic
         case "dirname" | "basename", [path]:
             walk.write(first_gap(path) or _PRINTERS[name](path))
         case "realpath" | "readlink", [path]:
-            walk.write(first_gap(path) or os.path.normpath(folder_of(walk) / path))
+            walk.write(first_gap(path) or os.path.normpath(walk.folder / path))
         case "cd", [path]:
-            variables.set("PWD", [first_gap(path) or os.path.normpath(folder_of(walk) / os.path.expanduser(path))])  # noqa: PTH111
+            variables.set("PWD", [first_gap(path) or os.path.normpath(walk.folder / os.path.expanduser(path))])  # noqa: PTH111
         case "expr", _:
             walk.write(walk.expand.calculate(" ".join(arguments)))
         case "let", _:
@@ -112,12 +112,12 @@ def _modelled(walk: Walk, name: str, arguments: list[str], place: str) -> Verdic
 
 def _source(walk: Walk, path: str, place: str) -> Verdict:
     """Only a file of the recipe's own is read. Others, such as conda's, set up the machine."""
-    file = Path(os.path.normpath(folder_of(walk) / path))
+    file = Path(os.path.normpath(walk.folder / path))
     homes = (Path(walk.variables.text("0")).parent, Path.cwd())
     if file.suffix in (".sh", ".env", ".bash") and any(map(file.is_relative_to, homes)) and os.path.isfile(file):  # noqa: PTH113 (raises for a long name)
         outer = walk.variables.get("BASH_SOURCE")
         walk.variables.set("BASH_SOURCE", [str(file)])
-        verdict = walk.call(Parser(read_text(file), file.name).block(), walk.variables.get("@") or [])
+        verdict = walk.call(Parser(read_cleaned(file), file.name).block(), walk.variables.get("@") or [])
         walk.variables.set("BASH_SOURCE", outer)
         return verdict
     walk.notes.append(f"{place}: the file that is sourced here was not read, so what it sets counts as unset")
@@ -131,7 +131,7 @@ def _note_call(walk: Walk, words: list[str], place: str) -> Verdict:
             with walk.subshell():
                 walk.run_text(script, *_split_place(place))
             return gap(f"it depends on the shell that {place} starts")
-    call = Call(place, words, folder_of(walk))
+    call = Call(place, words, walk.folder)
     walk.calls.append(call)
     unknown = gap(f"it depends on running `{program_of(call)}` at {place}")
     walk.write(unknown)

@@ -6,10 +6,11 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from runner.verl.gaps import as_bash_sees, first_gap, gap, unset, with_advice
+from runner.verl.limits import MAX_VALUE_CHARACTERS, TooLarge, bounded
 from runner.verl.shell.arithmetic import calculate
 from runner.verl.shell.conditions import is_filled
 from runner.verl.shell.tree import Arithmetic, Block, Parameter, Substitution, Text, Word
-from runner.verl.shell.variables import MAX_VALUE_CHARACTERS, TooLarge, Variables
+from runner.verl.shell.variables import Variables
 
 MAX_EDITED_CHARACTERS = 512
 """Matching a pattern against every part of a text takes cubic time."""
@@ -152,8 +153,7 @@ class Expander:
 def _joined(texts: Iterator[str]) -> str:
     whole = ""
     for text in texts:
-        if len(whole := whole + text) > MAX_VALUE_CHARACTERS:
-            raise TooLarge
+        whole = bounded(whole + text)
     return whole
 
 
@@ -177,7 +177,7 @@ def _replaced(text: str, pattern: str, replacement: str, everywhere: bool) -> st
         if rest == text:
             done, text = done + text[0], text[1:]
         elif everywhere:
-            done, text = done + replacement, rest
+            done, text = bounded(done + replacement), rest
         else:
             return done + replacement + rest
     return done

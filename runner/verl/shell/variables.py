@@ -4,18 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 
 from runner.verl.gaps import gap, unset
+from runner.verl.limits import MAX_HANDLED_CHARACTERS, MAX_VALUE_CHARACTERS, TooLarge
 from runner.verl.secrets import without_secrets
-
-MAX_VALUE_CHARACTERS = 2**20
-MAX_HANDLED_CHARACTERS = 2**24
-"""Over all reads and writes."""
 
 Values = dict[str, list[str] | None]
 """A plain variable is an array of one, the arguments are `@`, and None is what `unset` leaves."""
-
-
-class TooLarge(Exception):
-    """The script grows or runs past every real recipe."""
 
 
 class Variables:

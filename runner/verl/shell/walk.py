@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.verl.gaps import as_bash_sees, first_gap, gap
+from runner.verl.limits import MAX_STEPS, TooLarge
 from runner.verl.shell import conditions, tree
 from runner.verl.shell.conditions import Verdict
 from runner.verl.shell.expansion import Expander
 from runner.verl.shell.parser import Parser
-from runner.verl.shell.variables import TooLarge, Values, Variables
-
-MAX_STEPS = 50_000
+from runner.verl.shell.variables import Values, Variables
 
 Branch = Callable[[], Verdict]
 
@@ -54,6 +53,12 @@ class Walk:
         self._start, self._steps = start, 0
         self._early: list[tuple[str, Values, str]] = []
         """Undecided branches that left a loop or function, which join the others at its end."""
+
+    @property
+    def folder(self) -> Path:
+        """The current one, or the one that the script started in where that is not known."""
+        folder = self.variables.text("PWD")
+        return Path.cwd() if first_gap(folder) else Path(folder)
 
     def run_text(self, text: str, source: str, first_line: int = 1) -> Verdict:
         return self.run(Parser(text, source, first_line).block())
@@ -195,9 +200,3 @@ class Walk:
         for _ in range(2):
             if self.run(loop.condition) is not False:
                 self._choose(gap(f"it depends on the loop at {loop.place}"), one_round, lambda: True)
-
-
-def folder_of(walk: Walk) -> Path:
-    """The current folder, or the one that the script started in where that is not known."""
-    folder = walk.variables.text("PWD")
-    return Path.cwd() if first_gap(folder) else Path(folder)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -174,6 +175,23 @@ def test_settings_that_a_comment_cuts_off_from_the_launch_are_reported(imported)
     assert re.search(r"recipe.sh:3: a comment .* data.seed, trainer.nnodes", report["Not read"])
 
 
+def test_no_break_spaces_from_a_web_page_part_words(imported):
+    imported(SAMPLES[2].read_text().replace(" ", "\xa0"))
+    assert_is_the_sample_run()
+
+
+def test_a_long_value_is_carried_whole_through_a_reference(imported):
+    imported(f"{BASE} trainer.mine={'x' * 5000} trainer.project_name=a${{trainer.mine}}", "list.txt")
+    assert plan().config.logging.project == "a" + "x" * 5000
+
+
+def test_a_recipe_that_would_take_hours_is_refused_and_leaves_no_timer(imported, monkeypatch):
+    monkeypatch.setattr("runner.verl.limits.MAX_CPU_SECONDS", 0.05)
+    with pytest.raises(BadInput, match=r"0\.05 seconds"):
+        imported(f"x={'a' * 500}\n" + ": ${x//b/c}\n" * 5000)
+    assert (signal.getitimer(signal.ITIMER_VIRTUAL), signal.getsignal(signal.SIGVTALRM)) == ((0, 0), signal.SIG_DFL)
+
+
 def test_a_list_may_open_with_a_group(imported):
     imported(f"model_engine=megatron\n{BASE}\ndata.seed=9", "list.txt")
     assert plan().config.seed == 9
@@ -189,6 +207,7 @@ def test_a_list_may_open_with_a_group(imported):
         ("r.sh", b"\xe9t\xe9", "save it as UTF-8"),
         ("r.sh", "#" * (2**20 + 1), "larger than 1 MiB"),
         ("r.sh", "x=a\n" + "x=$x$x\n" * 60, "megabytes"),
+        ("r.sh", f"x={'a' * 500}\ny=$x\n" + "y=$y$y\n" * 10 + ": ${x//a/$y}", "megabytes"),
         ("r.sh", "f() { f; }; f", "nested too deeply"),
         ("r.sh", "$(" * 5000, "nested too deeply"),
         ("r.txt", "data.a=1\ndata.b=two words\nthree", r"r.txt:2: expected KEY=VALUE.*\nr.txt:3"),

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from runner.verl.gaps import as_bash_sees, causes
 from runner.verl.overrides import parse_value
 from runner.verl.script import follow
+from tests.support.properties import SEEDED
 from trainer.errors import BadInput
 
-SEEDED = settings(max_examples=80, derandomize=True, deadline=None)
 START = "a=7; b='x/y.z  w'; c=; n=3; list=(one 'two words' ''); none=()\n"
 
 
