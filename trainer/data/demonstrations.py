@@ -17,7 +17,7 @@ from trainer.data.chat import RENDER_ERRORS
 from trainer.data.dialogue import Dialogue
 from trainer.data.messages import Messages
 from trainer.data.problems import Problem
-from trainer.data.records import capped
+from trainer.data.records import raise_any
 from trainer.errors import BadInput
 from trainer.types import Demonstration, Prompt
 
@@ -40,8 +40,7 @@ class Demonstrator:
             shortest = min(shortest, len(shown.token_ids))
             if len(shown.token_ids) <= self._max_tokens:
                 kept.append(replace(prompt, demonstration=shown))
-        if faults:
-            raise BadInput(*(f"{key}: {fault}" for fault in capped(faults)))
+        raise_any(faults, f"{key}: ")
         if not kept:
             raise BadInput(f"{key}: every response is longer than rollout.max_response_tokens; the least is {shortest}")
         return kept

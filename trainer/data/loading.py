@@ -13,7 +13,7 @@ from trainer.data.demonstrations import Demonstrator
 from trainer.data.dialogue import Dialogue, Schemas
 from trainer.data.messages import Messages
 from trainer.data.problems import Problem, read_problems
-from trainer.data.records import capped
+from trainer.data.records import capped, raise_any
 from trainer.data.report import DataReport
 from trainer.data.tool_choice import ToolSpec, choose_tools
 from trainer.errors import BadInput, Faults
@@ -86,7 +86,7 @@ def load_prompts(
             f"the shortest has {min(sizes)} tokens, and a limit of {max(sizes)} holds them all"
         )
 
-    too_long = len(kept) - len(prompts)
+    short_prompts = len(prompts)
     if shown:
         prompts = shown.attach(prompts, rows, key)
     lengths = [len(prompt.token_ids) for prompt in prompts]
@@ -99,7 +99,7 @@ def load_prompts(
         folded=len(rows) - len(kept),
         conflicting=sum(count > 1 for count in answers.values()),
         too_long=len(kept) - len(prompts),
-        long_replies=len(kept) - len(prompts) - too_long,
+        long_replies=short_prompts - len(prompts),
         used=len(prompts),
         min_prompt_tokens=min(lengths),
         median_prompt_tokens=statistics.median_low(lengths),
@@ -137,8 +137,7 @@ def _with_tools(rows: Sequence[Problem], tools: Mapping[str, ToolSpec], key: str
             chosen[problem] = problem.with_tools(choose_tools(problem.extra_info, tools))
         except ValueError as error:
             faults.append(f"{problem.file}: {problem.place}: {error}")
-    if faults:
-        raise BadInput(*(f"{key}: {fault}" for fault in capped(faults)))
+    raise_any(faults, f"{key}: ")
     return [chosen[problem] for problem in rows]
 
 
@@ -166,8 +165,7 @@ def _tokenize(problems: Sequence[Problem], encoder: ChatEncoder, offer: Offer | 
                 faults.append(f"{problem.file}: {problem.place}: {result}")
             else:
                 tokens[problem.prompt_key] = result
-    if faults:
-        raise BadInput(*(f"{key}: {fault}" for fault in capped(faults)))
+    raise_any(faults, f"{key}: ")
     return tokens
 
 

@@ -51,7 +51,8 @@ def _parse_chat(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         try:
-            return ast.literal_eval(text.strip())
+            # Python can spell more than JSON, such as sets and keys that are no text.
+            return json.loads(json.dumps(ast.literal_eval(text.strip())))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise ValueError(f"looks like a list of messages, but is not valid JSON: {excerpt(text)}") from None
 

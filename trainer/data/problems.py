@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,8 @@ from trainer.data.answers import boxed_result, cell_answer, ground_truth
 from trainer.data.columns import Layout, Wanted, columns_found, dotted, find_layout, plain, value_at
 from trainer.data.files import read_table, stem_of
 from trainer.data.messages import Messages, as_prompt, read_chat
-from trainer.data.records import Record, excerpt, raise_any
+from trainer.data.records import Record, as_fields, raise_any
+from trainer.data.tool_choice import ARGUMENTS, ONLY_THOSE, SELECTION
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -69,7 +71,7 @@ class _RowReader:
         (messages, replies), extra_info = self._chat(record), self._extra_info(record)
         answer = None if replies else self._answer(record)
         named_source = value_at(record.values, self.layout.source)
-        source = self.default_source if named_source in (None, "") else str(named_source)
+        source = self.default_source if _is_missing(named_source) else str(named_source)
         telling = {
             name: value
             for name, value in extra_info.items()
@@ -96,7 +98,7 @@ class _RowReader:
 
     def _last_reply(self, record: Record) -> Messages:
         reply = value_at(record.values, self.layout.answer)
-        if reply is None or reply in ("", []):
+        if _is_missing(reply):
             raise ValueError("has no response to train on; end it with the assistant's message, or fill in `response`")
         replies = read_chat(reply if isinstance(reply, list) else [{"role": "assistant", "content": _spelled(reply)}])
         if replies[-1]["role"] != "assistant":
@@ -118,17 +120,18 @@ class _RowReader:
             raise ValueError(f"the answer in `{dotted(column)}` {error}") from None
 
     def _extra_info(self, record: Record) -> dict[str, Any]:
-        others = {name: record.values[name] for name in self.layout.others if name in record.values}
-        own = value_at(record.values, self.layout.extra_info)
-        if own is None:
-            return others
-        try:
-            fields = json.loads(own) if isinstance(own, str) else own
-        except ValueError:
-            fields = None
-        if not isinstance(fields, dict):
-            raise ValueError(f"`extra_info` must be a struct or a JSON object, not {excerpt(own)}")
-        return others | fields
+        others = {_field_name(name): record.values[name] for name in self.layout.others if name in record.values}
+        return others | as_fields(value_at(record.values, self.layout.extra_info), "extra_info")
+
+
+def _field_name(column: str) -> str:
+    """Those that Baton reads are found in any spelling. A user's reward gets its own as they were written."""
+    return plain(column) if plain(column) in (SELECTION, ARGUMENTS, ONLY_THOSE) else column
+
+
+def _is_missing(value: Any) -> bool:
+    """NaN is how pandas writes null."""
+    return value in (None, "", []) or (isinstance(value, float) and math.isnan(value))
 
 
 def _spelled(reply: Any) -> Any:

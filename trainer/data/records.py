@@ -1,5 +1,6 @@
 """A row as every reader gives it, and how a fault in one is told."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,9 +44,22 @@ def capped(faults: Sequence[str]) -> list[str]:
     return [*faults[:MAX_FAULTS], f"and {len(faults) - MAX_FAULTS:,} more rows with faults"]
 
 
-def raise_any(faults: Sequence[str]) -> None:
+def raise_any(faults: Sequence[str], prefix: str = "") -> None:
     if faults:
-        raise BadInput(*capped(faults))
+        raise BadInput(*(prefix + fault for fault in capped(faults)))
+
+
+def as_fields(value: Any, name: str) -> dict[str, Any]:
+    """A CSV cell can hold a struct only as JSON text."""
+    if value in (None, ""):
+        return {}
+    try:
+        fields = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise ValueError(f"`{name}` must be a struct or a JSON object, not {excerpt(value)}")
+    return fields
 
 
 def excerpt(value: Any) -> str:

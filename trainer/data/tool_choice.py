@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from trainer.config.layers import suggest
-from trainer.data.records import excerpt
+from trainer.data.records import as_fields, excerpt
 
 METHODS = ("create", "execute", "calc_reward", "release")
 """verl's. A function and a server's tool have only `execute`."""
@@ -95,12 +94,4 @@ def _check_arguments(extra_info: Mapping[str, Any], tool: ToolSpec, given: Mappi
 
 def _mapping(value: Any, key: str) -> dict[str, Any]:
     """Parquet gives every row the fields of all, as nulls."""
-    if value in (None, ""):
-        return {}
-    try:
-        fields = json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        fields = None
-    if not isinstance(fields, Mapping):
-        raise ValueError(f"`{key}` must be a struct or a JSON object, not {excerpt(value)}")
-    return {name: item for name, item in fields.items() if item is not None}
+    return {name: item for name, item in as_fields(value, key).items() if item is not None}

@@ -1,4 +1,11 @@
+import math
+
 import pytest
+
+from trainer.config.schema import DataConfig
+from trainer.data.columns import Wanted
+from trainer.data.problems import read_problems
+from trainer.errors import BadInput
 
 VERL_ROW = {
     "data_source": "openai/gsm8k",
@@ -38,6 +45,18 @@ def test_a_flat_files_other_columns_reach_the_reward(write, load):
     row = {"question": "a", "answer": "1", "level": 3, "extra_info": {"tests": ["t"]}}
     [prompt] = load(write("my sums.v2.jsonl", [row])).prompts
     assert (prompt.data_source, prompt.extra_info) == ("my sums.v2", {"level": 3, "tests": ["t"]})
+
+
+def test_pandas_nan_is_no_source_and_no_response(write, load):
+    file = write("a.parquet", [{"question": "a", "answer": 1, "data_source": math.nan, "response": math.nan}])
+    assert load(file).prompts[0].data_source == "a"
+    with pytest.raises(BadInput, match="has no response to train on"):
+        read_problems(str(file), DataConfig(train=str(file)), Wanted(None, None, must_exist=True, has_replies=True))
+
+
+def test_a_chat_in_pythons_spelling_may_have_keys_that_are_no_text(write, pairs):
+    chat = [{"role": "user", "content": "a", "votes": {1: "x", "b": "y"}}]
+    assert pairs(write("a.csv", f'question,answer\n"{chat}",1')) == [("a", "1")]
 
 
 def test_two_candidates_are_refused_until_one_is_chosen(write, refusal, pairs):

@@ -257,6 +257,17 @@ def test_a_row_chooses_its_tools_also_where_parquet_fills_in_nulls(stage):
     assert "tools: add (2 rows), echo (3 rows)" in stage.inputs.train.report.lines()
 
 
+def test_a_column_that_chooses_tools_is_found_in_any_letter_case(stage):
+    stage.load("episode: {tools: {echo: sums.py:echo, add: sums.py:add}}", rows=[{"Tool Selection": "echo"}])
+    assert stage.prompts[0].tools == ("echo",)
+
+
+def test_what_a_function_changes_in_its_row_reaches_no_other_episode(stage):
+    stage.write("deck.py", 'def draw(*, extra_info) -> int:\n    "Draws."\n    return extra_info["cards"].pop()')
+    stage.load("episode: {tools: {draw: deck.py:draw}}", rows=[{"cards": [1, 2, 3]}])
+    assert [stage.results(stage.play(call("draw"), call("draw"), "3")) for _ in range(2)] == [["3", "2"]] * 2
+
+
 def test_rows_that_do_not_fit_their_tools_are_named(stage):
     stage.write("books.py", SEARCH)
     rows = [

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import pydantic
 
 from trainer.config.episodes import EpisodeConfig, ToolConfig
-from trainer.data.tool_choice import METHODS, Keywords, ToolSpec, row_arguments
+from trainer.data.tool_choice import METHODS, Keywords, ToolSpec
 from trainer.errors import BadInput, Faults, RewardError
 from trainer.rollout.rewards.results import BadResult, finite
 from trainer.rollout.tools.threads import Threads
@@ -93,11 +93,7 @@ class ClassTool:
         if method not in self.spec.methods:
             return None
         kwargs = supplied_by(prompt, self.spec, method)
-        if method == "create" and self.spec.methods[method].takes("create_kwargs"):
-            # Older releases of verl spread them, and later ones pass them as one.
-            kwargs["create_kwargs"] = row_arguments(prompt.extra_info, self.spec.name, method)
-        # A group's episodes have the same row, and must not share what they change.
-        return await self.threads.run(getattr(self._object, method), copy.deepcopy(kwargs), self._seconds, *args)
+        return await self.threads.run(getattr(self._object, method), kwargs, self._seconds, *args)
 
     def _keywords(self, method: str) -> Keywords:
         leading = ["instance_id", *["parameters"] * (method == "execute")]

@@ -80,9 +80,8 @@ class ToolCalling:
             if len(turns) >= self.options.max_turns:
                 return replace(trajectory, tally={**tally, AT_LIMIT: 1.0})
             limit, began = self.options.max_parallel_calls, time.perf_counter()
-            calls[limit:] = [CallFailed(TOO_MANY, f"not run: a turn may have {limit} calls at most")] * len(
-                calls[limit:]
-            )
+            refusal = CallFailed(TOO_MANY, f"not run: a turn may have {limit} calls at most")
+            calls[limit:] = [refusal for _ in calls[limit:]]
             results = await asyncio.gather(*(self._answer(call, sessions, tally) for call in calls))
             tally[SECONDS] += time.perf_counter() - began
             glue = self.dialogue.after_results(int(trajectory.token_ids[-1]), results)

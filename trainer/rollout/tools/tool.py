@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import json
 from collections.abc import Iterable, Mapping
@@ -70,10 +71,16 @@ def keywords_of(parameters: Iterable[inspect.Parameter], given: Iterable[str] = 
 
 
 def supplied_by(prompt: Prompt, spec: ToolSpec, method: str) -> dict[str, Any]:
-    """The row's arguments for a method, and those of its fields that the method names."""
+    """The row's arguments for a method, and those of its fields that the method names.
+
+    They are copies: a group's episodes have the same row, and must not share what they change.
+    """
     row = dict(zip(ROW_KEYWORDS, (prompt.ground_truth, prompt.data_source, prompt.extra_info), strict=True))
     named = {name: value for name, value in row.items() if name in spec.methods[method].names}
-    return named | row_arguments(prompt.extra_info, spec.name, method)
+    own = row_arguments(prompt.extra_info, spec.name, method)
+    # Older releases of verl spread them, and later ones pass them as one.
+    is_passed_whole = method == "create" and spec.methods[method].takes("create_kwargs")
+    return copy.deepcopy(named | own | ({"create_kwargs": own} if is_passed_whole else {}))
 
 
 def as_text(value: Any) -> str:

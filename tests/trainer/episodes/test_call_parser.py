@@ -1,0 +1,49 @@
+"""Finding calls in text, whatever the model writes in and around them."""
+
+import json
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.properties import SEEDED
+from trainer.config.episodes import HERMES
+from trainer.rollout.tools.calls import Call, load_parser
+from trainer.rollout.tools.tool import MALFORMED
+
+parse = load_parser(HERMES)
+
+
+def texts(*pieces):
+    return st.lists(st.sampled_from([*'a{}[]":,\\ \né', "</tool_call>", *pieces]), max_size=6).map("".join)
+
+
+INNER = texts("<tool_call>")
+VALUES = st.recursive(st.none() | st.integers() | INNER, st.lists, max_leaves=3)
+CALLS = st.builds(Call, INNER, st.dictionaries(INNER, VALUES, max_size=3))
+
+
+def written(call, is_text=False):
+    arguments = json.dumps(call.arguments) if is_text else call.arguments
+    return f"<tool_call>\n{json.dumps({'name': call.name, 'arguments': arguments})}\n</tool_call>"
+
+
+@SEEDED
+@given(st.lists(st.tuples(texts(), CALLS, st.booleans()), max_size=3), st.sampled_from(["", "<think>", None]), CALLS)
+def test_the_calls_after_the_thinking_are_found_as_they_were_written(parts, opening, draft):
+    thinking = "" if opening is None else f"{opening}{written(draft)}</think>"
+    text = "".join(prose + written(call, is_text) for prose, call, is_text in parts)
+    assert parse(thinking + text) == [call for _, call, _ in parts]
+
+
+@SEEDED
+@given(CALLS)
+def test_a_call_within_thinking_that_never_ends_is_not_made(draft):
+    assert parse(f"<think>{written(draft)}") == []
+
+
+@SEEDED
+@given(CALLS, st.data())
+def test_a_call_that_is_cut_short_is_reported_and_never_made(call, data):
+    text = written(call)
+    found = parse(text[: data.draw(st.integers(len("<tool_call>"), len(text) - 1))])
+    assert {getattr(own, "kind", None) for own in found} == {MALFORMED}
