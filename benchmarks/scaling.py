@@ -6,7 +6,6 @@ python benchmarks/scaling.py [--cases DEVICESxPROMPTS ...]
 """
 
 import argparse
-import gc
 import json
 import sys
 import tempfile
@@ -18,10 +17,14 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from trainer.processes import import_lasting
+
+import_lasting("trainer.loop")
+
 import numpy as np
 import torch
 
-from benchmarks.scaling_devices import MODEL, Clock, SkippingLoop, TimedEngine, TimedSampler
+from benchmarks.scaling_devices import MODEL, Clock, SkippingLoop, TimedEngine, TimedSampler, TimedWorker
 from trainer.config import Config
 from trainer.learner.models import Models
 from trainer.learner.ranks import Ranks
@@ -36,7 +39,7 @@ from trainer.rollout.sampler import Request, Sampling
 from trainer.seeds import derive_seed
 from trainer.stop import Heartbeat, StopRequest
 from trainer.types import Prompt, Score, Trajectory
-from trainer.workers import Remote, ThreadWorker
+from trainer.workers import Remote
 
 SAMPLES, PROMPT_TOKENS, MAX_RESPONSE_TOKENS = 16, 200, 8192
 MEDIAN_TOKENS, SPREAD_BY_PROMPT, SPREAD_BY_SAMPLE = 900, 0.7, 0.6
@@ -82,9 +85,7 @@ class Step:
 
 async def simulate(config: Config, devices: int, clock: Clock) -> Step:
     def remote(device: object) -> Remote[Any]:
-        worker = ThreadWorker("stand-in")
-        worker._host._objects["device"] = device
-        return Remote(worker, "device")
+        return Remote(TimedWorker(clock, device), "device")
 
     async def nothing(*arguments: object) -> None:
         return None
@@ -99,7 +100,7 @@ async def simulate(config: Config, devices: int, clock: Clock) -> Step:
     is_shared, stop, progress = config.rollout.devices == "shared", StopRequest(), Progress("", "", 100)
     sampling = devices if is_shared else config.rollout.devices
     samplers = [remote(TimedSampler(clock, PROMPT_TOKENS, length_of)) for _ in range(sampling)]
-    engines = [remote(TimedEngine(clock)) for _ in range(devices if is_shared else devices - sampling)]
+    engines = [remote(TimedEngine()) for _ in range(devices if is_shared else devices - sampling)]
     replicas = Replicas(samplers, {}, is_shared, Heartbeat(None))
     recipe = Recipe(assignment_at, ByLength(), config.trainer.prompts_per_step, pace=Pace.of(config))
     pool = RolloutPool(recipe, progress.pool, replicas, stop)
@@ -141,8 +142,6 @@ def main() -> None:
     parser.add_argument("--eighths", nargs="+", type=int, default=[4], help="the samplers' shares to try")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    # As the trainer does after its imports.
-    gc.freeze()
     with tempfile.TemporaryDirectory() as model:
         Path(model, "config.json").write_text(json.dumps(MODEL))
         for case in options.cases:

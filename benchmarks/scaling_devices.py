@@ -64,11 +64,35 @@ class Clock(selectors.DefaultSelector):
         return events
 
 
+def _done(result: object) -> Future[Any]:
+    reply: Future[Any] = Future()
+    reply.set_result(result)
+    return reply
+
+
+def _after(seconds: float, result: object) -> Future[Any]:
+    reply: Future[Any] = Future()
+    asyncio.get_running_loop().call_later(seconds, reply.set_result, result)
+    return reply
+
+
+@dataclass(frozen=True)
+class TimedWorker:
+    """A device's methods return their result, or a future of it."""
+
+    clock: Clock
+    device: object
+    label: str = "stand-in"
+
+    def submit(self, name: str, method: str, *arguments: Any) -> Future[Any]:
+        with self.clock.aside():
+            result = getattr(self.device, method)(*arguments)
+            return result if isinstance(result, Future) else _done(result)
+
+
 class _AtOnce(ThreadPoolExecutor):
     def submit(self, function: Callable[..., Any], /, *arguments: Any) -> Future[Any]:
-        done: Future[Any] = Future()
-        done.set_result(function(*arguments))
-        return done
+        return _done(function(*arguments))
 
 
 class SkippingLoop(asyncio.SelectorEventLoop):
@@ -80,7 +104,7 @@ class SkippingLoop(asyncio.SelectorEventLoop):
 
 @dataclass
 class _Row:
-    reply: asyncio.Future[Completion]
+    reply: Future[Completion]
     request: Request
     wanted: int
     joined: int = 0
@@ -104,14 +128,12 @@ class TimedSampler:
         self._since, self._step_seconds = 0.0, 1.0
         self._timer: asyncio.TimerHandle | None = None
 
-    async def generate(self, request: Request) -> Completion:
-        with self._clock.aside():
-            wanted = self._length_of(request) + self._prompt_tokens - len(request.token_ids)
-            row = _Row(asyncio.get_running_loop().create_future(), request, wanted)
-            self._waiting.append(row)
-            if len(self._running) < MAX_RUNNING_RESPONSES:
-                self._advance()
-        return await row.reply
+    def generate(self, request: Request) -> Future[Completion]:
+        row = _Row(Future(), request, self._length_of(request) + self._prompt_tokens - len(request.token_ids))
+        self._waiting.append(row)
+        if len(self._running) < MAX_RUNNING_RESPONSES:
+            self._advance()
+        return row.reply
 
     def _advance(self, is_interrupt: bool = False) -> None:
         now = self._clock.now()
@@ -155,49 +177,42 @@ class TimedSampler:
         finish = "stop" if count == row.wanted else None
         row.reply.set_result(Completion(array("i", [1]) * count, array("f", [-1]) * count, self._version, finish))
 
-    async def interrupt(self) -> None:
-        with self._clock.aside():
-            self._advance(is_interrupt=True)
+    def interrupt(self) -> None:
+        self._advance(is_interrupt=True)
 
-    async def sleep(self) -> None:
+    def sleep(self) -> None:
         assert not self._running
 
-    async def begin_update(self) -> None:
+    def begin_update(self) -> None:
         assert not self._running
 
-    async def finish_update(self, version: int, witnesses: Sequence[str]) -> Receipt:
+    def finish_update(self, version: int, witnesses: Sequence[str]) -> Receipt:
         self._version = version
         self._prefilled.clear()
         return Receipt(version, {name: [0] for name in witnesses})
 
 
 class TimedEngine:
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    def forward(self, micro_batches: Sequence[MicroBatch]) -> Future[PassResult]:
+        return self._run(micro_batches, 1 / 3)
 
-    async def forward(self, micro_batches: Sequence[MicroBatch]) -> PassResult:
-        return await self._run(micro_batches, 1 / 3)
+    def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Loss) -> Future[PassResult]:
+        return self._run(micro_batches, 1)
 
-    async def forward_backward(self, micro_batches: Sequence[MicroBatch], loss: Loss) -> PassResult:
-        return await self._run(micro_batches, 1)
+    def _run(self, micro_batches: Sequence[MicroBatch], share: float) -> Future[PassResult]:
+        samples = [sample for part in micro_batches for sample in part]
+        flops = SHAPE.training_flops((len(s.token_ids) for s in samples), sum(s.sampled_tokens for s in samples))
+        result = PassResult([np.full(sample.sampled_tokens, -1, np.float32) for sample in samples], {})
+        return _after(share * flops / LEARNER_FLOPS, result)
 
-    async def _run(self, micro_batches: Sequence[MicroBatch], share: float) -> PassResult:
-        with self._clock.aside():
-            samples = [sample for part in micro_batches for sample in part]
-            flops = SHAPE.training_flops((len(s.token_ids) for s in samples), sum(s.sampled_tokens for s in samples))
-            result = PassResult([np.full(sample.sampled_tokens, -1, np.float32) for sample in samples], {})
-        await asyncio.sleep(share * flops / LEARNER_FLOPS)
-        return result
-
-    async def step(self, lr: float) -> float:
+    def step(self, lr: float) -> float:
         return 1.0
 
-    async def send_weights(self, route: None) -> dict[str, int]:
-        await asyncio.sleep(TRANSFER_SECONDS)
-        return {"weight": 0}
+    def send_weights(self, route: None) -> Future[dict[str, int]]:
+        return _after(TRANSFER_SECONDS, {"weight": 0})
 
-    async def release_memory(self) -> int:
+    def release_memory(self) -> int:
         return 0
 
-    async def peak_flops(self) -> None:
+    def peak_flops(self) -> None:
         return None

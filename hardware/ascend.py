@@ -31,7 +31,6 @@ MAX_SEQUENCES = 1000
 class Ascend(Accelerator):
     name = "npu"
     collective_backend = "cpu:gloo,npu:hccl"
-    finest_dtype = "float32"
     visibility_variable: str | None = MASK
     ray_resource = "NPU"
     slurm_gres: str | None = "npu"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import json
 import os
 import resource
@@ -16,6 +17,7 @@ from hardware.platform import Segments, Variables, torch_profiler
 if TYPE_CHECKING:
     import torch
 
+OMP_PAUSE_SOFT = 1
 KV_CACHE_BYTES = 2**30
 """Left alone, every replica of vLLM would take most of the host's memory for it."""
 EXPERT_TILE = 32
@@ -26,7 +28,6 @@ class Cpu:
     is_accelerator = False
     collective_backend = "gloo"
     compute_dtype = "float32"
-    finest_dtype = "float64"
     visibility_variable: str | None = None
     ray_resource = "cpu_worker"
     slurm_gres: str | None = None
@@ -56,6 +57,8 @@ class Cpu:
             "VLLM_TARGET_DEVICE": "cpu",
             # vLLM would pin every replica of every job to the same cores.
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            # With no cores to bind, its one worker can live in the engine's process, as on an accelerator.
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             # Even in eager mode it would spend most of a minute on a C++ compiler, for a few small functions.
             "TORCHDYNAMO_DISABLE": "1",
             # It takes an empty mask for a GPU that is yet to be assigned, and picks kernels for that.
@@ -108,7 +111,14 @@ class Cpu:
         return None
 
     def release_memory(self) -> None:
-        """The host has no cache to empty."""
+        """What one thread has freed, glibc keeps from the others. The caller also gives up its OpenMP threads.
+
+        While a process has more of those than cores, even idle ones, all of them sleep after every operation.
+        """
+        loaded = ctypes.CDLL(None)
+        for name, argument in (("malloc_trim", 0), ("omp_pause_resource_all", OMP_PAUSE_SOFT)):
+            if function := getattr(loaded, name, None):
+                function(argument)
 
     def take_peak_bytes(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

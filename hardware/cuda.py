@@ -31,7 +31,6 @@ TERAFLOPS = {
 class Cuda(Accelerator):
     name = "cuda"
     collective_backend = "cpu:gloo,cuda:nccl"
-    finest_dtype = "float64"
     visibility_variable: str | None = MASK
     ray_resource = "GPU"
     slurm_gres: str | None = "gpu"

@@ -40,7 +40,6 @@ class Platform(Protocol):
     is_accelerator: bool
     collective_backend: str
     compute_dtype: str
-    finest_dtype: str
     visibility_variable: str | None
     ray_resource: str
     slurm_gres: str | None

@@ -13,7 +13,7 @@ from trainer.errors import RewardError, Starved, Stopped
 from trainer.journal import Journal
 from trainer.learner.update import Learner, plan_batch
 from trainer.metrics import batch_metrics, speed_metrics
-from trainer.progress import PoolState, Progress
+from trainer.progress import Batch, Metrics, PoolState, Progress
 from trainer.rollout.pool import RolloutPool
 from trainer.rollout.replicas import Replicas
 from trainer.run_folder import step_name
@@ -82,17 +82,20 @@ class Loop:
             await self.replicas.make_room()
         await self.learner.train(batch, progress)
         progress.step, progress.batch, progress.is_logged = progress.step + 1, None, False
-        progress.metrics |= batch_metrics(batch, self.config.is_supervised)
         progress.metrics["training/global_step"] = progress.step
         progress.metrics["perf/max_memory_allocated_gb"] = await self.learner.models.release_memory() / 2**30
-        writing = asyncio.create_task(asyncio.to_thread(self.journal.write_rollouts, progress.step, batch.groups))
+        writing = asyncio.create_task(asyncio.to_thread(self._describe, progress.step, batch))
         try:
             # A stop can wait for the step's line.
             with contextlib.suppress(Stopped):
                 if progress.step < self.steps:
                     await self._publish(self.pool.replicas)
         finally:
-            await writing
+            progress.metrics.update(await writing)
+
+    def _describe(self, step: int, batch: Batch) -> Metrics:
+        self.journal.write_rollouts(step, batch.groups)
+        return batch_metrics(batch, self.config.is_supervised)
 
     async def _close_step(self) -> None:
         progress, scores = self.progress, {}

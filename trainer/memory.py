@@ -60,7 +60,7 @@ class Need:
 
 def estimate_needs(config: Config, shape: ModelShape, placement: Placement, capacity: int) -> list[Need]:
     learner = learner_bytes(config, shape, len(placement.learner))
-    contexts = PROCESS_BYTES * (2 if placement.is_shared and placement.needs_ray else 1)
+    contexts = PROCESS_BYTES * (2 if placement.is_shared and not placement.shares_workers else 1)
     needs = [Need("training", learner.training + contexts, capacity, _PASS)]
     if placement.engine == "vllm":
         default = SHARED_MEMORY_UTILIZATION if placement.is_shared else OWN_MEMORY_UTILIZATION

@@ -11,6 +11,9 @@ from trainer.rollout.tools.episode import AT_LIMIT, CALLS, ERRORS, REWARD, SECON
 from trainer.rollout.tools.tool import ERROR_KINDS
 from trainer.types import Trajectory
 
+RESPONSES_IN_CACHE = 16
+"""Taken this many at a time, a large batch's tokens stay in the processor's cache."""
+
 
 def batch_metrics(batch: Batch, is_supervised: bool) -> Metrics:
     """Of a batch that is trained."""
@@ -93,10 +96,13 @@ def _sampler_gap(batch: Batch) -> Metrics:
     pairs = [(own.sampler_log_probs, own.old_log_probs) for own in batch.samples if own.old_log_probs is not None]
     if not pairs:
         return {}
-    sampler, learner = map(np.concatenate, zip(*pairs, strict=True))
-    gaps = {"probs": np.abs(np.exp(sampler) - np.exp(learner)), "log_probs": np.abs(sampler - learner)}
+    totals, tops, tokens = np.zeros(2), np.zeros(2), 0
+    for first in range(0, len(pairs), RESPONSES_IN_CACHE):
+        sampler, learner = map(np.concatenate, zip(*pairs[first : first + RESPONSES_IN_CACHE], strict=True))
+        gaps = np.abs([np.exp(sampler) - np.exp(learner), sampler - learner])
+        totals, tops, tokens = totals + gaps.sum(1), np.maximum(tops, gaps.max(1)), tokens + len(sampler)
     return {
-        f"training/rollout_{kind}_diff_{name}": float(figure(gap))
-        for kind, gap in gaps.items()
-        for name, figure in (("mean", np.mean), ("max", np.max))
+        f"training/rollout_{kind}_diff_{name}": float(figure)
+        for name, figures in (("mean", totals / tokens), ("max", tops))
+        for kind, figure in zip(("probs", "log_probs"), figures, strict=True)
     }

@@ -20,6 +20,9 @@ def model_faults(config: Config, files: ModelFiles) -> Iterator[str]:
     settings, longest = files.config, config.max_sequence_tokens
     for reason in _architecture_faults(settings, longest):
         yield refusal(config.model.path, settings.get("model_type", "unknown"), reason)
+    if not config.model.trust_remote_code and _needs_own_code(settings):
+        reason = "it needs its own code; set model.trust_remote_code to true if you trust it"
+        yield refusal(config.model.path, settings.get("model_type", "unknown"), reason)
     yield from adapter_faults(config, files)
     if has_experts(settings) and settings.get("model_type") != "qwen3_moe" and config.rollout.engine != "torch":
         reason = "of the mixtures of experts, only qwen3_moe's weights can be sent to vLLM; set rollout.engine=torch"
@@ -38,6 +41,15 @@ def model_faults(config: Config, files: ModelFiles) -> Iterator[str]:
     for key, split in splits.items():
         if heads % split:
             yield f"{key}: {split} does not divide the model's {heads} attention heads"
+
+
+def _needs_own_code(settings: dict[str, Any]) -> bool:
+    """Some models still bring code, although transformers has taken their architecture in."""
+    if "AutoConfig" not in settings.get("auto_map", {}):
+        return False
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    return settings.get("model_type") not in CONFIG_MAPPING_NAMES
 
 
 def _architecture_faults(settings: dict[str, Any], longest: int) -> Iterator[str]:

@@ -25,8 +25,13 @@ class Placement:
         return not self.replicas or self.replicas[0][0] in self.learner
 
     @property
+    def shares_workers(self) -> bool:
+        """Whether each replica lives in the worker of its device's rank, which spares a process and a context."""
+        return self.engine == "torch" and self.is_shared
+
+    @property
     def needs_ray(self) -> bool:
-        return self.engine == "vllm" or len(self.learner) > 1 or not self.is_shared
+        return not self.shares_workers or len(self.learner) > 1
 
 
 def place(config: Config, platform: Platform, nodes: int, devices_per_node: int) -> Placement:

@@ -39,12 +39,16 @@ def take_stop_signal(timeout_seconds: float = 0) -> signal.Signals | None:
 
 
 def import_lasting(module: str) -> None:
-    """torch and transformers make millions of objects that last, which the collector would scan again and again."""
+    """Of one that brings in torch, which makes millions of objects that the collector would scan again and again."""
+    # torch reads this once. In huge pages, a large new tensor on the host is filled five times as fast.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     gc.disable()
     try:
         importlib.import_module(module)
     finally:
         gc.freeze()
+        # A large batch is many small objects that live for a step, and hardly any are in a cycle.
+        gc.set_threshold(50_000)
         gc.enable()
 
 

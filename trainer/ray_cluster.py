@@ -1,7 +1,6 @@
 """Starts the Ray processes of one node: private to the job, sized to it, and off the network."""
 
 import importlib.metadata
-import importlib.util
 import ipaddress
 import os
 import secrets
@@ -26,6 +25,8 @@ from trainer.run_folder import write_file
 
 FIRST_RAY_WITH_TOKENS = (2, 52)
 MIN_OBJECT_STORE_BYTES, MAX_OBJECT_STORE_BYTES = 2**29, 2**33
+RAY_COMMAND = "import sys; sys.modules['grpc'] = None; from ray.scripts.scripts import main; main()"
+"""Where it finds gRPC, the head also starts a server for remote clients, which no flag turns off."""
 PACKAGE_ROOT = Path(__file__).parents[1]
 
 
@@ -120,11 +121,8 @@ class RayNode:
     def command(self, head_address: str | None) -> list[str]:
         store = min(max(self.memory_bytes // 10, MIN_OBJECT_STORE_BYTES), MAX_OBJECT_STORE_BYTES)
         head = ["--head", "--port=0", "--include-dashboard=false", "--no-monitor"]
-        # With gRPC installed the head always serves clients, by default on a fixed port; without, it refuses the flag.
-        if importlib.util.find_spec("grpc"):
-            head.append(f"--ray-client-server-port={_free_port()}")
         return [
-            *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block"),
+            *(sys.executable, "-c", RAY_COMMAND, "start", "--block"),
             *([f"--address={head_address}"] if head_address else head),
             f"--node-ip-address={self.address.ip}",
             f"--temp-dir={self.scratch / 'ray'}",
@@ -176,9 +174,3 @@ class RayNode:
     @property
     def log_file(self) -> Path:
         return self.scratch / "ray-start.log"
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return int(probe.getsockname()[1])

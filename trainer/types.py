@@ -165,7 +165,7 @@ class Group:
         if index == len(self.trajectories):
             return replace(self, greedy=trajectory)
         before, after = self.trajectories[:index], self.trajectories[index + 1 :]
-        return replace(self, trajectories=(*before, trajectory, *after))
+        return Group(self.ticket, self.row, (*before, trajectory, *after), self.greedy)
 
     @property
     def is_scored(self) -> bool:

@@ -54,6 +54,16 @@ def test_ordinary_models_and_windows_that_never_slide_pass(task, tmp_path, model
     assert faults(task, tmp_path, model_type, **settings) == ""
 
 
+def test_a_model_that_needs_its_own_code_is_refused_until_that_is_trusted(task, tmp_path):
+    def found(model_type, *overrides):
+        settings = {"model_type": model_type, "auto_map": {"AutoConfig": "own.OwnConfig"}}
+        (tmp_path / "config.json").write_text(json.dumps(settings))
+        return " ".join(model_faults(task.config(*overrides), ModelFiles(tmp_path)))
+
+    assert "set model.trust_remote_code to true" in found("own")
+    assert found("own", "model.trust_remote_code=true") == found("phi3") == ""
+
+
 def test_sizes_that_the_model_cannot_take_are_refused(task, tmp_path):
     found = faults(task, tmp_path, "llama", "rollout.tensor_parallel=3", max_position_embeddings=2048)
     assert "the model has 2048 positions" in found and "3 does not divide the model's 32 attention heads" in found

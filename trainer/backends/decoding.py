@@ -1,4 +1,4 @@
-"""The torch sampler's arithmetic: a KV cache whose rows come and go, and the draw of each token."""
+"""The torch sampler's arithmetic: a KV cache whose rows come and go."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +13,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from hardware import Platform
 from trainer.backends.causal_lm import PackedAttention, hidden_states
+from trainer.backends.drawing import draw
 from trainer.backends.prepacking import Prepacking
-from trainer.rollout.sampler import Request, Sampling
+from trainer.rollout.sampler import Request
 from trainer.seeds import derive_seed
 
 GROWTH_TOKENS = 128
@@ -48,7 +49,7 @@ class Decoder:
         self._prepacking = Prepacking(lm)
         """Lasts as long as the cache, which is as long as the weights are sure to stay the same."""
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def admit(self, rows: Sequence[Row]) -> None:
         """Gives each new row its first token. A start is computed once, unless all rows that had it are gone."""
         first = len(self.rows)
@@ -89,7 +90,7 @@ class Decoder:
             for slot in alike:
                 self.rows[slot].start_state = state
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def advance(self) -> None:
         """Gives every row one more token."""
         count, longest = len(self.rows), max(row.length for row in self.rows)
@@ -108,6 +109,7 @@ class Decoder:
         with sdpa_kernel(ANY_SHAPE_KERNELS), self._prepacking.applied():
             self._extend(self.rows, hidden_states(self._lm, token_ids, positions, attend))
 
+    @torch.inference_mode()
     def remove(self, row: Row) -> None:
         """The last row moves into the gap, so that the living rows stay together."""
         slot, last = self.rows.index(row), self.rows.pop()
@@ -137,31 +139,8 @@ class Decoder:
 
     def _extend(self, rows: Sequence[Row], hidden: Tensor) -> None:
         logits = self._lm.get_output_embeddings()(hidden).float()
-        generator = torch.Generator(self._device)
-        finest = getattr(torch, self._platform.finest_dtype)
-        draws = [
-            draw(own, row.request.sampling, generator.manual_seed(derive_seed(row.request.seed, row.length)), finest)
-            for row, own in zip(rows, logits, strict=True)
-        ]
-        token_ids, log_probs = (torch.stack(column).tolist() for column in zip(*draws, strict=True))
+        seeds = [derive_seed(row.request.seed, row.length) for row in rows]
+        token_ids, log_probs = draw(logits, [row.request.sampling for row in rows], seeds)
         for row, token_id, log_prob in zip(rows, token_ids, log_probs, strict=True):
             row.token_ids.append(token_id)
             row.log_probs.append(log_prob)
-
-
-def draw(logits: Tensor, sampling: Sampling, generator: torch.Generator, finest: torch.dtype) -> tuple[Tensor, Tensor]:
-    """A token, and its log-prob in the distribution that it was drawn from."""
-    log_probs = (logits / (sampling.temperature or 1.0)).log_softmax(-1)
-    if sampling.top_k or sampling.top_p < 1:
-        top, order = log_probs.topk(min(sampling.top_k or len(logits), len(logits)))
-        probs = top.softmax(-1)
-        top = top.masked_fill(probs.cumsum(-1) - probs >= sampling.top_p, -torch.inf)
-        log_probs = torch.full_like(logits, -torch.inf).scatter(0, order, top.log_softmax(-1))
-    scores = log_probs
-    if sampling.temperature:
-        # Gumbel noise: unlike a point on the cumulative distribution, rounding very rarely changes its winner.
-        # In fp32 the noise would end near 17, and the rarest tokens could never be drawn.
-        uniform = torch.rand(len(logits), generator=generator, device=logits.device, dtype=finest)
-        scores = log_probs - uniform.log_().neg_().log_()
-    token = scores.argmax()
-    return token, log_probs[token]

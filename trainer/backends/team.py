@@ -150,17 +150,17 @@ class Hiring:
 
     def _hire(self, placement: Placement, hire: Callable[[str, Slot], Worker], rendezvous: Rendezvous | None) -> Crew:
         slots = list(enumerate(placement.learner))
-        return Crew(
-            placement,
-            [hire(f"learner rank {rank}", slot) for rank, slot in slots],
-            [Seat(self.machines.platform, slot.device, rank, len(slots), rendezvous) for rank, slot in slots],
-            [hire(f"sampler {index}", own[0]) for index, own in enumerate(placement.replicas)],
-            rendezvous,
-        )
+        ranks = [hire(f"learner rank {rank}", slot) for rank, slot in slots]
+        seats = [Seat(self.machines.platform, slot.device, rank, len(slots), rendezvous) for rank, slot in slots]
+        replicas = [
+            ranks[index] if placement.shares_workers else hire(f"sampler {index}", own[0])
+            for index, own in enumerate(placement.replicas)
+        ]
+        return Crew(placement, ranks, seats, replicas, rendezvous)
 
     async def _start(self, crew: Crew) -> Team:
         # Loading a model changes the state of its whole process, and vLLM measures its device as it starts.
-        if not crew.placement.needs_ray or (crew.placement.is_shared and self.machines.platform.is_accelerator):
+        if crew.placement.shares_workers or (crew.placement.is_shared and self.machines.platform.is_accelerator):
             return Team(await self._start_models(crew), await self.start_samplers(crew))
         starts: list[Awaitable[Any]] = [self._start_models(crew), self.start_samplers(crew)]
         return Team(*await gather(starts))

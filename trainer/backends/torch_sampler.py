@@ -30,6 +30,7 @@ class TorchSampler:
         lm = load_causal_lm(config.model, dtype)
         add_adapter(lm, config, dtype)
         lm.to(device)
+        platform.release_memory()
         self._platform = platform
         self._weights = changing_weights(lm)
         self._decoder = Decoder(lm, platform, device)

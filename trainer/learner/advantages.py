@@ -1,5 +1,6 @@
 """Gives a batch's samples their advantages, and with a critic the returns that it is to learn."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -27,12 +28,12 @@ def estimate_advantages(batch: Batch, config: Config, kl_penalty: Tensor | None)
         advantages = pick(options.advantage, ESTIMATORS)(rewards, options)
     if not isinstance(advantages, Tensor) or advantages.shape != rewards.per_token.shape:
         raise BadInput(f"algorithm.advantage: {options.advantage} must return one advantage for each token")
-    if not advantages.isfinite().all():
-        raise BadInput(f"algorithm.advantage: {options.advantage} returned a value that is not finite")
-    _give(batch, "advantages", advantages)
     for name, own in (figures | {"advantages": advantages}).items():
         spread = {"mean": own.mean(), "max": own.max(), "min": own.min()}
         metrics |= {f"critic/{name}/{figure}": float(value) for figure, value in spread.items()}
+    if not math.isfinite(metrics["critic/advantages/mean"]):
+        raise BadInput(f"algorithm.advantage: {options.advantage} returned a value that is not finite")
+    _give(batch, "advantages", advantages)
     return metrics
 
 
@@ -45,16 +46,18 @@ def _rewards_of(batch: Batch, kl_penalty: Tensor | None) -> Rewards:
     response = response_index(batch.samples)
     group = torch.repeat_interleave(torch.tensor([len(group.trajectories) for group in batch.groups]))
     earned = [trajectory.verdict.reward for group in batch.groups for trajectory in group.trajectories]
+    per_response = torch.tensor(earned, dtype=torch.float64)
     per_token = torch.zeros(len(response), dtype=torch.float64)
     last = torch.tensor([sample.sampled_tokens for sample in batch.samples]).cumsum(0) - 1
-    per_token[last] = torch.tensor(earned, dtype=torch.float64)
+    per_token[last] = per_response
     if kl_penalty is not None:
         per_token -= kl_penalty
+        per_response = torch.zeros_like(per_response).index_add(0, response, per_token)
     greedy = [group.greedy.verdict.reward for group in batch.groups if group.greedy]
     return Rewards(
         per_token=per_token,
         response=response,
-        per_response=per_token.new_zeros(len(earned)).index_add(0, response, per_token),
+        per_response=per_response,
         group=group,
         greedy=torch.tensor(greedy, dtype=torch.float64)[group] if greedy else None,
     )

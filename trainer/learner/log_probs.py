@@ -111,7 +111,9 @@ class _ChunkedLogProbs(torch.autograd.Function):
             if by_bias is not None:
                 by_bias += by_logits.sum(0, dtype=torch.float32)
             by_hidden[rows] = by_logits @ weight
-            if by_weight is not None:
+            if by_weight is not None and by_weight.dtype == hidden.dtype:
+                by_weight.addmm_(by_logits.T, hidden[rows])
+            elif by_weight is not None:
                 by_weight += by_logits.T @ hidden[rows]
         rounded = (None if total is None else total.to(weight.dtype) for total in (by_weight, by_bias))
         return by_hidden, *rounded, *[None] * 3

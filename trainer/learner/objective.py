@@ -40,7 +40,7 @@ def unflatten(values: Tensor, samples: Sequence[Sample]) -> list[NDArray[Any]]:
 
 
 def response_index(samples: Sequence[Sample], device: torch.device | None = None) -> Tensor:
-    return torch.repeat_interleave(torch.tensor([sample.sampled_tokens for sample in samples])).to(device)
+    return torch.from_numpy(np.arange(len(samples)).repeat([sample.sampled_tokens for sample in samples])).to(device)
 
 
 def tokens_of(samples: Sequence[Sample], log_probs: Tensor) -> Tokens:
