@@ -24,7 +24,7 @@ def take_turns(plans: Sequence[Plan]) -> None:
         if plan.after:
             print(f"{run_name(plan.run)} waits for {run_name(plan.after)}.", flush=True)
             for _ in poll([plan.after]):
-                if read_submission(plan.run).is_cancelled:
+                if Submission.of(plan.run).is_cancelled:
                     break
         if (job_id := start_in_turn(plan)) is None:
             continue
@@ -60,18 +60,12 @@ def report_end(statuses: Sequence[Status]) -> bool:
 
 def own_log(run: RunFolder) -> LogReader:
     """From the first attempt of its newest submission."""
-    return LogReader(run, 0, read_submission(run).first_attempt)
-
-
-def read_submission(run: RunFolder) -> Submission:
-    submission = Submission.read(run)
-    assert submission is not None
-    return submission
+    return LogReader(run, 0, Submission.of(run).first_attempt)
 
 
 def _stop(run: RunFolder) -> None:
     """Its attempt may not have begun yet."""
     for _ in poll([run]):
-        if attempts := run.attempts()[read_submission(run).first_attempt - 1 :]:
+        if attempts := run.attempts()[Submission.of(run).first_attempt - 1 :]:
             attempts[-1].stop_file.touch()
             return

@@ -28,9 +28,7 @@ def cancel(statuses: Sequence[Status]) -> None:
 
 def _mark(status: Status) -> None:
     """Supervisors read this, so it holds even against a requeue that is under way."""
-    submission = Submission.read(status.run)
-    assert submission is not None
-    replace(submission, is_cancelled=True).write(status.run)
+    replace(Submission.of(status.run), is_cancelled=True).write(status.run)
 
 
 def _scancel(job_ids: Sequence[str]) -> None:

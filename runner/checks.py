@@ -1,30 +1,25 @@
 """Everything that can be known about a job before it waits in the queue."""
 
-import ast
 import contextlib
 import functools
-import importlib.util
 import logging
-import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import psutil
-
-from runner.code_checks import check_functions, check_tools, is_same_python
+from runner.code_checks import check_functions, check_tools
 from runner.device_memory import device_needs, warning
-from runner.executors import script_key, try_sbatch, try_step
+from runner.executors import script_key
 from runner.freeze import UserCode
+from runner.machine_checks import check_request, check_this_python
 from runner.plan import Plan, has_slurm
 from runner.point_faults import PointFaults
-from runner.software import Software, check_packages, check_site, prepare_software, software_key
+from runner.software import Software, check_packages, prepare_software, software_key
 from runner.succession import awaited_model, stand_in
 from trainer.companions import companion_faults
 from trainer.config import Config
-from trainer.config.layers import suggest
 from trainer.data import DataReport
 from trainer.data.tool_choice import ToolSpec
 from trainer.errors import BadInput, Faults
@@ -33,7 +28,6 @@ from trainer.inputs import data_key, load_data
 from trainer.memory import Need
 from trainer.model_checks import model_faults
 from trainer.model_files import ModelFiles
-from trainer.ray_cluster import require_tokens
 from trainer.sources import hub_is_off, list_sources, localize, replace_sources
 from trainer.user_code import names_a_file
 
@@ -109,23 +103,6 @@ def check_plans(plans: Sequence[Plan], fetch_weights: bool) -> list[Checked]:
     return checked
 
 
-def check_request(plan: Plan) -> None:
-    """Whether this machine, the user's allocation or Slurm would take it."""
-    faults = Faults()
-    with faults.gather():
-        require_writable(plan.home.path, "output")
-    with faults.gather():
-        check_site(plan)
-    with faults.gather():
-        if plan.allocation:
-            try_step(plan)
-        elif plan.is_local:
-            _check_fit(plan)
-        elif has_slurm():
-            try_sbatch(plan)
-    faults.raise_any()
-
-
 class _Checker:
     """The points of a sweep mostly share what is slow to check, so each check is keyed by all that it reads."""
 
@@ -139,9 +116,9 @@ class _Checker:
     def check_machines(self, plan: Plan) -> None:
         request = (script_key(plan), software_key(plan), *(plan.config.model_paths.values() if plan.image else ()))
         self._once(("request", *request), lambda: check_request(plan))
-        if (plan.is_local or has_slurm()) and is_same_python(plan) and not plan.job.requirements:
+        if (plan.is_local or has_slurm()) and plan.runs_this_python and not plan.job.requirements:
             needs = (plan.placement.needs_ray, plan.placement.engine, plan.job.network.ray_token)
-            self._once(("packages", *needs, *plan.config.rollout.vllm), lambda: _check_packages(plan))
+            self._once(("packages", *needs, *plan.config.rollout.vllm), lambda: check_this_python(plan))
 
     def software(self, plan: Plan) -> Software:
         """As far as it is known by now."""
@@ -206,7 +183,7 @@ class _Checker:
     def _importing(self, plan: Plan, reads: object, check: Callable[[Plan, UserCode, Software], T]) -> T:
         code, software = self._code(plan), self.software(plan)
         known = software_key(plan) if software.inventory else None
-        key = (check, id(code), repr((reads, plan.job.env, is_same_python(plan))), known)
+        key = (check, id(code), repr((reads, plan.job.env, plan.runs_this_python)), known)
         return self._once(key, lambda: check(plan, code, software))
 
     def _code(self, plan: Plan) -> UserCode:
@@ -268,50 +245,3 @@ def _with_model(config: Config, path: str) -> Config:
 def _reports(config: Config, tools: dict[str, ToolSpec]) -> tuple[DataReport, dict[str, DataReport]]:
     inputs = load_data(config, tools)
     return inputs.train.report, {name: own.report for name, own in inputs.validation.items()}
-
-
-def require_writable(folder: Path, key: str) -> None:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        raise BadInput(f"{key}: can't make {folder}: {existing} is no folder that you may write in")
-
-
-def _check_fit(plan: Plan) -> None:
-    resources, platform, lacks = plan.job.resources, plan.platform, []
-    if resources.nodes > 1:
-        lacks.append(f"{resources.nodes} nodes")
-    if platform.is_accelerator and (found := platform.count_without_torch()) < resources.devices_per_node:
-        lacks.append(f"{resources.devices_per_node} {platform.name} devices, of which there are {found}")
-    total = psutil.virtual_memory().total // 2**20
-    if resources.memory_per_device and plan.megabytes_per_node > total:
-        lacks.append(f"{plan.megabytes_per_node}M of memory, of which there are {total}M")
-    if lacks:
-        reason = "--local runs it here" if has_slurm() else "there is no sbatch here"
-        raise BadInput(
-            f"resources: the job doesn't fit this machine ({reason}): it asks for {' and '.join(lacks)}. Submit it on "
-            "a cluster's login node, see its script with --dry-run, lower `resources`, or try jobs/quickstart.yaml"
-        )
-
-
-def _check_packages(plan: Plan) -> None:
-    """Only where the nodes will run this very Python, as it is."""
-    needed = {"torch": True, "ray": plan.placement.needs_ray, "vllm": plan.placement.engine == "vllm"}
-    if missing := [name for name, is_needed in needed.items() if is_needed and not importlib.util.find_spec(name)]:
-        raise BadInput(
-            f"the job needs {' and '.join(missing)}, which {plan.python} lacks; install that, or set slurm.python"
-        )
-    if needed["ray"] and plan.job.network.ray_token:
-        require_tokens()
-    if needed["vllm"] and plan.config.rollout.vllm and (known := list(_vllm_options())):
-        unknown = [key for key in plan.config.rollout.vllm if key.replace("-", "_") not in known]
-        if unknown:
-            raise BadInput(*(f"rollout.vllm.{key}: vLLM has no such option; {suggest(key, known)}" for key in unknown))
-
-
-def _vllm_options() -> Iterator[str]:
-    """From its source: importing vLLM takes long, and may need a device."""
-    spec = importlib.util.find_spec("vllm")
-    source = Path(spec.origin).parent / "engine" / "arg_utils.py" if spec and spec.origin else None
-    for node in ast.parse(source.read_bytes()).body if source and source.is_file() else ():
-        if isinstance(node, ast.ClassDef) and node.name in ("EngineArgs", "AsyncEngineArgs"):
-            yield from (ast.unparse(line.target) for line in node.body if isinstance(line, ast.AnnAssign))

@@ -7,10 +7,9 @@ import sys
 
 import typer
 
-from runner.commands import doctor, errands, jobs, runs
+from runner.commands import comparing, doctor, errands, jobs, runs
 from runner.examples import init
 from runner.logs import plain
-from runner.report.commands import COMMANDS as REPORT_COMMANDS
 from runner.verl.command import import_verl
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, BadInput, RunError
 
@@ -21,7 +20,7 @@ for command in (jobs.submit, jobs.check, jobs.fetch, runs.status, runs.logs, run
 app.command("eval")(errands.evaluate)
 app.command()(errands.export)
 app.command("exec", cls=errands.WithCommand)(errands.execute)
-for other in (*REPORT_COMMANDS, doctor.doctor, init, import_verl):
+for other in (comparing.report, comparing.diff, comparing.responses, doctor.doctor, init, import_verl):
     app.command()(other)
 
 

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,10 +26,6 @@ from trainer.user_code import CODE_PATH_VARIABLE, MissingPackage, load_function,
 log = logging.getLogger(__name__)
 
 
-def is_same_python(plan: Plan) -> bool:
-    return plan.node_python == sys.executable and not plan.job.setup and "PYTHONPATH" not in plan.job.env
-
-
 def check_functions(plan: Plan, code: UserCode, software: Software) -> None:
     with _frozen(plan, code, software) as config:
         check_rewards(config.reward)
@@ -46,7 +41,7 @@ def check_tools(plan: Plan, code: UserCode, software: Software) -> dict[str, Too
         try:
             return describe_tools(config.episode)
         except NoAnswer as error:
-            is_as_on_node = is_same_python(plan) and not (plan.job.requirements and software.packages is None)
+            is_as_on_node = plan.runs_this_python and not (plan.job.requirements and software.packages is None)
             if is_as_on_node and not error.is_remote:
                 raise
             log.warning("%s. The first node must be able to.", "; ".join(error.faults))
@@ -62,7 +57,7 @@ def _frozen(plan: Plan, code: UserCode, software: Software) -> Iterator[Config]:
         config = replace_sources(
             plan.config, lambda kind, key, own: code.moved_reference(own, frozen) if kind == "code" else own
         )
-        is_same = is_same_python(plan)
+        is_same = plan.runs_this_python
         search = [*code.import_path(frozen), *([software.packages] if software.packages and is_same else [])]
         # A container's variables are not meant for this machine's Python.
         env = {name: value for name, value in plan.job.env.items() if not (plan.image and name in SEARCH_PATHS)}

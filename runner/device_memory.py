@@ -8,7 +8,7 @@ from trainer.model_shape import ModelShape
 
 
 def device_needs(plan: Plan, config: Config, files: ModelFiles) -> list[Need]:
-    """None on a CPU, and for a model of an unknown layout. `config` has local sources."""
+    """Empty on a CPU, and for a model of an unknown layout. `config` has local sources."""
     usual = plan.platform.usual_device_megabytes
     megabytes = usual and (plan.job.resources.device_memory or usual)
     shape = ModelShape.read(files.config)

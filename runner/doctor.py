@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from runner.checks import check_request
 from runner.errands import open_errand, write_errand
 from runner.freeze import UserCode
 from runner.handover import hand_over
 from runner.launch import Command
+from runner.machine_checks import check_request
 from runner.plan import Plan, make_plan
 from runner.registry import ERRANDS
 from runner.scheduler import DEFAULT_KILL_WAIT_SECONDS, scontrol
@@ -58,7 +58,7 @@ def start_examination(plan: Plan) -> Plan:
         trial = f'scontrol show job "$SLURM_JOB_ID" > {shlex.quote(str(_scontrol_file(run)))} 2>&1 || true'
         errand = replace(errand, job=plan.job.model_copy(update={"setup": [*plan.job.setup, trial]}))
     errand = write_errand(
-        errand, UserCode([]), packages, Command(["doctor"], str(run.path), is_trainers=True), None, None
+        errand, UserCode([]), packages, Command(["doctor"], str(run.path), replaces_train=True), None, None
     )
     hand_over([errand])
     return errand

@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runner.branch import share_checkpoint
-from runner.checks import check_plans, check_request, require_writable
+from runner.checks import check_plans
 from runner.errand_command import held_checkpoints
-from runner.executors import make_launch
 from runner.freeze import Freezer, UserCode, freeze_own_code
 from runner.handover import hand_over
 from runner.launch import Command, Home, home_folder
+from runner.machine_checks import check_request, require_writable
+from runner.make_launch import make_launch
 from runner.plan import Plan
 from runner.registry import ERRANDS, run_name
 from runner.resume import recorded_plan

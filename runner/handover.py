@@ -62,6 +62,4 @@ def _get_in_line(plan: Plan) -> None:
 
 def _note_job(plan: Plan, job_id: str) -> None:
     """The submission is read again, since it may have been cancelled in the meantime."""
-    submission = Submission.read(plan.run)
-    assert submission is not None
-    replace(submission, job_id=job_id, submitter=None).write(plan.run)
+    replace(Submission.of(plan.run), job_id=job_id, submitter=None).write(plan.run)

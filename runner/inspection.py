@@ -14,9 +14,11 @@ from runner import inventory
 from runner.child import last_words, runtime_variables
 from runner.container import PYXIS, Mount
 from runner.entry import entry_lines
-from runner.executors import clean_environment, make_launch
+from runner.executors import clean_environment
 from runner.images import EXIT_NOT_FOUND, cache_folder, host_script, run_on_host
 from runner.inventory import Inventory
+from runner.job import PLAIN_SBATCH_OPTIONS
+from runner.make_launch import make_launch
 from runner.plan import Plan
 from trainer.errors import BadInput
 from trainer.identity import digest
@@ -50,7 +52,7 @@ def inspect_on_node(plan: Plan) -> Inventory:
     """It waits in the queue, so the answer is kept."""
     slurm, record = plan.job.slurm, _record(plan)
     options = {
-        **slurm.model_dump(include={"partition", "account", "qos", "constraint", "exclude"}),
+        **slurm.model_dump(include=PLAIN_SBATCH_OPTIONS),
         # Many partitions take no job without a device.
         "gres": plan.gres and f"{plan.gres.rpartition(':')[0]}:1",
         **{key: value for key, value in slurm.extra.items() if key != "dependency"},

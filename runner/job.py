@@ -14,8 +14,10 @@ from trainer.config.layers import suggest
 MAX_NAME_BYTES = 200
 NAME_RULE = f"a name is up to {MAX_NAME_BYTES} letters, digits and `_.,=+-`, and starts with none of the last five"
 
+PLAIN_SBATCH_OPTIONS = {"partition", "account", "qos", "constraint", "exclude"}
+"""The keys of `slurm` that go to `sbatch` as they are."""
 OWNED_SBATCH_OPTIONS = {
-    **{key: f"set slurm.{key}" for key in ("partition", "account", "qos", "constraint", "exclude")},
+    **{key: f"set slurm.{key}" for key in PLAIN_SBATCH_OPTIONS},
     "nodes": "set resources.nodes",
     "time": "set resources.time",
     "cpus-per-task": "set resources.cpus_per_device",

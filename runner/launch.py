@@ -65,8 +65,8 @@ class Command:
     """Its working directory."""
     output_file: str | None = None
     """Gets what it prints, besides the log."""
-    is_trainers: bool = False
-    """It is a command of the trainer's that takes the place of `train`, on all nodes."""
+    replaces_train: bool = False
+    """Its words are then a command of the trainer's, which gets Ray and all nodes."""
 
 
 @dataclass(frozen=True)
@@ -127,11 +127,7 @@ class Launch:
         verb = self.command.words if self.command else ["train"]
         return [
             *(self.python, "-u", "-m", "trainer", *verb, str(run.config_file), f"--run-dir={run.path}"),
-            *(
-                f"--accelerator={self.accelerator}",
-                f"--nodes={self.nodes}",
-                f"--devices={self.devices_per_node}",
-            ),
+            *(f"--accelerator={self.accelerator}", f"--nodes={self.nodes}", f"--devices={self.devices_per_node}"),
             f"--attempt-dir={attempt_folder}",
             *([f"--ray-address={ray_address}"] if ray_address else []),
         ]
@@ -160,6 +156,13 @@ class Submission:
     def read(cls, run: RunFolder) -> Submission | None:
         file = run.path / "submission.json"
         return cls(**read_json(file)) if file.is_file() else None
+
+    @classmethod
+    def of(cls, run: RunFolder) -> Submission:
+        """For a run that is known to have been submitted."""
+        submission = cls.read(run)
+        assert submission is not None
+        return submission
 
     def write(self, run: RunFolder) -> None:
         write_json(run.path / "submission.json", asdict(self))

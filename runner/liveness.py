@@ -14,7 +14,7 @@ from runner.scheduler import parse_seconds
 from trainer.run_folder import RunFolder
 
 SQUEUE_SECONDS = 60
-PULSE_SECONDS = 120
+MAX_SILENT_SECONDS = 120
 """A supervisor whose pulse is older than this is taken for dead. NFS may show a file's time a minute late."""
 
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
@@ -74,7 +74,7 @@ def queue_entry(run: RunFolder, submission: Submission, queue: Queue) -> QueueEn
         return QueueEntry("RUNNING") if _is_alive(int(submission.job_id), submission.time) else GONE
     attempts = len(run.attempts())
     silence = silent_seconds(run, attempts) if attempts >= submission.first_attempt else None
-    if silence is not None and silence < PULSE_SECONDS:
+    if silence is not None and silence < MAX_SILENT_SECONDS:
         return QueueEntry("RUNNING")
     return GONE if submission.is_local else UNKNOWN
 

@@ -52,7 +52,7 @@ class Node:
         alone = launch.nodes == 1 and launch.interface is None
         address = LOOPBACK if alone else find_address(launch.interface, self.names[self.rank])
         set_variables(os.environ, ray_variables(address, self.attempt.token_file if launch.ray_token else None))
-        if launch.command and not launch.command.is_trainers:
+        if launch.command and not launch.command.replaces_train:
             # The variables name the token, and a command may start a Ray of its own.
             if launch.ray_token:
                 write_token(self.attempt.token_file)

@@ -71,6 +71,11 @@ class Plan:
         return IMAGE_PYTHON if self.image else self.python
 
     @property
+    def runs_this_python(self) -> bool:
+        """And as it is, so that what can be imported here can be on the nodes."""
+        return self.node_python == sys.executable and not self.job.setup and "PYTHONPATH" not in self.job.env
+
+    @property
     def environment_name(self) -> str:
         return str(self.image or self.python)
 

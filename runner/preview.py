@@ -8,10 +8,11 @@ from pathlib import Path
 from runner.arrays import split_into_arrays
 from runner.attempts import FINISHED
 from runner.child import Start
-from runner.executors import batch_script, make_launch, parent_dependency, step_command
+from runner.executors import batch_script, parent_dependency, step_command
 from runner.freeze import UserCode
 from runner.images import cache_folder, pull_command
 from runner.launch import Launch
+from runner.make_launch import make_launch
 from runner.plan import Plan
 from runner.status import Status, read_statuses
 from runner.sweep import Sweep

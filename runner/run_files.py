@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from runner.checks import Checked
-from runner.executors import make_launch
 from runner.freeze import Freezer
 from runner.launch import Launch, job_file
+from runner.make_launch import make_launch
 from runner.plan import Plan
 from trainer.config import Config
 from trainer.config.yaml_text import Tree, dump_yaml

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.container import PYXIS, Mount, require_plain
-from runner.executors import make_launch
 from runner.images import cache_folder, pull_image
 from runner.inspection import inspect_here, inspect_on_node, recall_inspection
 from runner.inventory import Inventory
+from runner.make_launch import make_launch
 from runner.plan import Plan, has_slurm
 from runner.requirements import install_requirements
 from trainer.errors import BadInput, Faults

@@ -9,7 +9,7 @@ from shlex import quote
 
 from runner.attempts import CANCELLED, FAILED, FINISHED, INTERRUPTED, REQUEUED, Attempt
 from runner.launch import Submission, batch_logs, home_folder
-from runner.liveness import GONE, PULSE_SECONDS, UNKNOWN, Queue, QueueEntry, ask_slurm, queue_entry, silent_seconds
+from runner.liveness import GONE, MAX_SILENT_SECONDS, UNKNOWN, Queue, QueueEntry, ask_slurm, queue_entry, silent_seconds
 from runner.registry import run_name
 from runner.succession import has_finished, unfinished_parent
 from trainer.run_folder import RunFolder
@@ -38,8 +38,8 @@ class Status:
     step_seconds: float | None
     saved_at: float | None
     """When its newest checkpoint was written."""
-    limit_seconds: int | None
-    """What is left of the time limit of a running attempt."""
+    seconds_left: int | None
+    """Of the time limit of a running attempt."""
 
     def to_json(self) -> dict[str, object]:
         own = {"state": self.state, "step": self.step, "restarts": self.restarts, "job_id": self.job_id}
@@ -93,7 +93,7 @@ def _status(run: RunFolder, submission: Submission | None, queue: Queue) -> Stat
         reward=metrics.get("critic/score/mean"),
         step_seconds=metrics.get("timing_s/step"),
         saved_at=_saved_at(run),
-        limit_seconds=entry.seconds_left if state == RUNNING else None,
+        seconds_left=entry.seconds_left if state == RUNNING else None,
     )
 
 
@@ -110,7 +110,7 @@ def _state(run: RunFolder, submission: Submission, last: Attempt | None, entry: 
         return PENDING, "suspended"
     if entry.holds_nodes:
         silence = silent_seconds(run, last.number) if last and not last.ended else None
-        if silence and silence > PULSE_SECONDS:
+        if silence and silence > MAX_SILENT_SECONDS:
             # Slurm takes minutes to miss a node, and then requeues the job. Until then nobody else may start it.
             return PENDING, f"no sign of life for {silence / 60:.0f} minutes, although its job is still there"
         return RUNNING, "" if entry.state == "RUNNING" else entry.state.lower()

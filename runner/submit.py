@@ -43,7 +43,7 @@ def submit(plan: Plan, intent: Intent) -> bool:
     _require_free(plan.run, intent)
     checked = check_plan(plan, fetch_weights=True)
     with locked(plan.run.path.parent):
-        if not review(plan, checked, intent):
+        if not _review(plan, checked, intent):
             return False
         if intent.restart:
             move_aside(plan.run.path)
@@ -53,7 +53,7 @@ def submit(plan: Plan, intent: Intent) -> bool:
     return True
 
 
-def review(plan: Plan, checked: Checked, intent: Intent) -> bool:
+def _review(plan: Plan, checked: Checked, intent: Intent) -> bool:
     """Whether there is work to do in the run's folder. It changes nothing."""
     run = plan.run
     _require_free(run, intent)

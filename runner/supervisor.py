@@ -34,10 +34,7 @@ from runner.outcome import Evidence, close_attempt, decide, find_cause
 from runner.scheduler import NODE_FAILURE, SlurmJob, Verdict
 from runner.watch import Lookout, Watch
 from trainer.errors import EXIT_FAILED
-from trainer.processes import (
-    adopt_orphans,
-    block_stop_signals,
-)
+from trainer.processes import adopt_orphans, block_stop_signals
 from trainer.run_folder import RunFolder
 from trainer.scratch import scratch_folder
 
@@ -49,8 +46,7 @@ def supervise(run_path: str) -> None:
     # Taken by `Watch`. The block also disarms submitit's handlers, and every descendant inherits it.
     block_stop_signals()
     run, environment = RunFolder(Path(run_path)), submitit.JobEnvironment()
-    launch, submission = Launch.read(run), Submission.read(run)
-    assert submission is not None
+    launch, submission = Launch.read(run), Submission.of(run)
     # A nested step's `srun` must stay an orphan, and its keeper adopts the others.
     if not launch.is_step:
         adopt_orphans()
@@ -165,8 +161,5 @@ class Supervisor:
                         shutil.copyfileobj(stream, copy)
 
     def _say(self, text: str) -> None:
-        with (
-            contextlib.suppress(OSError),
-            self._files.log_file(self._rank).open("a", encoding="utf-8") as log,
-        ):
+        with contextlib.suppress(OSError), self._files.log_file(self._rank).open("a", encoding="utf-8") as log:
             log.write(f"{time.strftime('%H:%M:%S')} {text}\n")

@@ -23,7 +23,7 @@ def status_table(statuses: Sequence[Status]) -> list[str]:
                 str(own.restarts),
                 "" if own.saved_at is None else f"{duration(now - own.saved_at)} ago",
                 "" if to_go is None else duration(to_go),
-                "" if own.limit_seconds is None else duration(own.limit_seconds),
+                "" if own.seconds_left is None else duration(own.seconds_left),
                 own.job_id or "",
                 own.reason.partition("\n")[0],
             )

@@ -2,7 +2,8 @@
 
 import typer
 
-from runner.commands.frame import EXIT_INTERRUPTED, Local, Overrides, SiteFile
+from runner.commands.arguments import Local, Overrides, SiteFile
+from runner.commands.endings import EXIT_INTERRUPTED
 from runner.logs import plain
 from runner.plan import find_site, has_slurm
 from trainer.errors import EXIT_FAILED
@@ -14,9 +15,9 @@ def doctor(overrides: Overrides = None, site: SiteFile = None, local: Local = Fa
     It makes its own tiny model, and downloads nothing.
     """
     from runner import doctor as examination
-    from runner.attend import read_submission
     from runner.follow import poll
     from runner.handover import start_in_turn
+    from runner.launch import Submission
     from trainer.findings import NODE_LINKS
 
     plan = examination.plan_examination(overrides or (), find_site(site), local or not has_slurm())
@@ -25,7 +26,7 @@ def doctor(overrides: Overrides = None, site: SiteFile = None, local: Local = Fa
         run = errand.run
         if errand.is_local:
             start_in_turn(errand)
-    print(f"Waiting for job {read_submission(run).job_id}, in {run.path}", flush=True)
+    print(f"Waiting for job {Submission.of(run).job_id}, in {run.path}", flush=True)
     findings = [] if plan.is_local else [examination.slurm_finding(plan.job.slurm.partition)]
     try:
         *_, (end,) = poll([run])

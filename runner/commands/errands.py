@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from runner.commands.frame import JobFile, Local, Overrides, SiteFile, Wait, announce, attend, site_output
+from runner.commands.arguments import JobFile, Local, Overrides, SiteFile, Wait, site_output
+from runner.commands.endings import announce, attend
 from runner.plan import find_site, has_slurm, make_plan
 from runner.registry import find_runs
 from trainer.errors import BadInput

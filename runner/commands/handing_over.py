@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Sequence
 
 from runner.arrays import array_id
-from runner.attend import read_submission
-from runner.commands.frame import announce, attend
+from runner.commands.endings import announce, attend
+from runner.launch import Submission
 from runner.plan import Plan
 from runner.registry import run_name
 from runner.submit import Intent, submit
@@ -32,7 +32,7 @@ def report_sweep(folder: SweepFolder, entries: Sequence[Entry], wait: bool) -> N
         print(f"{name}: {len(due):,} to run ({tally(entry.state for entry in due)}), {cost(plans)}.")
     if left:
         print(f"{name}: {len(left):,} left as they are ({tally(entry.state for entry in left)}).")
-    if jobs := dict.fromkeys(array_id(str(read_submission(plan.run).job_id)) for plan in plans if not plan.is_local):
+    if jobs := dict.fromkeys(array_id(str(Submission.of(plan.run).job_id)) for plan in plans if not plan.is_local):
         print(f"They are queued as job {', '.join(jobs)}, in {folder.path}")
         if not wait:
             print(f"To watch them: python -m runner status --watch {shlex.quote(str(folder.path))}")

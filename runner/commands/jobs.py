@@ -4,19 +4,18 @@ import dataclasses
 import json
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from runner.allocation import allocation_id
-from runner.commands.frame import JobFile, Json, Local, Overrides, SiteFile, Wait, site_output
+from runner.commands.arguments import JobFile, Json, Local, Overrides, SiteFile, Wait, site_output
 from runner.logs import plain
 from runner.plan import Layers, Plan, find_site, has_slurm
 from runner.registry import find_run
 from runner.sweep import Sweep, plan_sweep
 from runner.tables import points_table
-from trainer.errors import BadInput, Faults
+from trainer.errors import BadInput
 from trainer.run_folder import RunFolder
 
 # Commands import what reads models and data late, so that `status` and `--dry-run` answer at once.
@@ -118,11 +117,9 @@ def check(
         else:
             require_unused(plan.run)
         results, passes = [checked], checked.steps * plan.config.trainer.prompts_per_step / checked.train.used
+        needs = [f"  {describe(need)}" for need in checked.needs]
         ending = [
-            *(
-                ["memory of a device, estimated", *(f"  {describe(need)}" for need in checked.needs)]
-                * bool(checked.needs)
-            ),
+            *(["memory of a device, estimated", *needs] if needs else []),
             f"{plan.name} is sound: {checked.steps} steps, on {passes:.2g} times as many prompts as the data has.",
         ]
     if as_json:
@@ -133,33 +130,10 @@ def check(
 
 def fetch(job: JobFile, overrides: Overrides = None, axes: Axes = None, site: SiteFile = None) -> None:
     """Download a job's or a sweep's models, data, image and requirements, for nodes that have no internet."""
-    from runner.software import fetch_software, software_key
-    from trainer.companions import companion_faults
-    from trainer.model_files import ModelFiles
-    from trainer.sources import list_sources, localize
+    from runner.fetch import fetch_plans
 
     _, plans = _plan(Layers(job, overrides or (), find_site(site), False), overrides or (), axes)
-    distinct = {
-        repr((plan.config.model, plan.config.companions, list_sources(plan.config, "data"))): plan for plan in plans
-    }
-    faults, sources = Faults(), []
-    for plan in distinct.values():
-        with faults.gather():
-            config = localize(plan.config, plan.job.cache)
-            sources += [
-                *list_sources(config, "model"),
-                *list_sources(config, "companion"),
-                *list_sources(config, "data"),
-            ]
-            faults.add(*ModelFiles(config.model.path).weight_faults(), *companion_faults(config))
-    files = [(key, path) for key, path in sources if key != "model.path" and path[0] == "/"]
-    faults.add(*(f"{key}: no such file: {path}" for key, path in files if not Path(path).exists()))
-    for plan in {software_key(plan): plan for plan in plans}.values():
-        with faults.gather():
-            own = {"container.image": plan.image, "requirements": fetch_software(plan).packages}
-            sources += [(key, str(path)) for key, path in own.items() if path]
-    faults.raise_any()
-    for key, path in dict.fromkeys(sources):
+    for key, path in fetch_plans(plans):
         print(f"{key}: {path}")
 
 

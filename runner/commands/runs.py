@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from runner.commands.frame import EXIT_INTERRUPTED, Json, Local, Overrides, RunName, SiteFile, Wait, site_output
+from runner.commands.arguments import Json, Local, Overrides, RunName, SiteFile, Wait, site_output
+from runner.commands.endings import EXIT_INTERRUPTED
 from runner.launch import home_folder
 from runner.logs import LogReader, plain
 from runner.point_faults import PointFaults

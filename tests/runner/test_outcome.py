@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from runner.attempts import Attempt, AttemptFiles
-from runner.executors import make_launch
+from runner.make_launch import make_launch
 from runner.outcome import Evidence, decide, find_cause
 from runner.plan import make_plan
 from runner.scheduler import Verdict, read_verdict

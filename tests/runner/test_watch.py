@@ -7,7 +7,7 @@ import pytest
 
 from runner import watch
 from runner.attempts import AttemptFiles, Pulse
-from runner.executors import make_launch
+from runner.make_launch import make_launch
 from runner.plan import make_plan
 
 

@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from runner.plan import find_site, load_site, output_folder
+from runner.commands.arguments import SiteFile, site_output
+from runner.plan import find_site
 from runner.registry import find_run, find_runs
 from runner.report.text import one_line
 from trainer.errors import BadInput, Faults
 from trainer.run_folder import RunFolder, write_file
 
-Site = Annotated[Path | None, typer.Option(help="The site file, if it is not the one that `submit` would find.")]
 Side = Annotated[str, typer.Argument(help="A run's folder or name, a job file or a config file.", show_default=False)]
 
 
@@ -32,13 +32,13 @@ def report(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write one page with curves and sample responses.")
     ] = None,
-    site: Site = None,
+    site: SiteFile = None,
 ) -> None:
     """Compare runs at an equal step: the settings that differ, mean and spread over seeds, and the best."""
     from runner.report.comparison import compare
     from runner.report.table import csv_text, print_table
 
-    faults, output, folders = Faults(), _output(site), []
+    faults, output, folders = Faults(), site_output(site), []
     for name in runs:
         with faults.gather():
             folders += find_runs(name, output)
@@ -62,7 +62,7 @@ def report(
         print(one_line(f"Wrote {file}"))
 
 
-def diff(a: Side, b: Side, site: Site = None) -> None:
+def diff(a: Side, b: Side, site: SiteFile = None) -> None:
     """Show how two runs, jobs or configs differ once they are resolved. Files count by their contents."""
     from runner.report.settings import differing, file_settings, read_contents, run_settings
 
@@ -86,25 +86,18 @@ def responses(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder or name.", show_default=False)],
     step: Annotated[int | None, typer.Option(min=0, help="By default the last.")] = None,
     validation: Annotated[bool, typer.Option("--validation", help="Those of validation, not of training.")] = False,
-    site: Site = None,
+    site: SiteFile = None,
 ) -> None:
     """Print a step's sampled responses, each with the answer that was extracted and its score."""
     from runner.report.responses import response_lines
 
-    for line in response_lines(find_run(run, _output(site)), step, validation):
+    for line in response_lines(find_run(run, site_output(site)), step, validation):
         print(line)
-
-
-COMMANDS = (report, diff, responses)
-
-
-def _output(site: Path | None) -> Path:
-    return output_folder(load_site(find_site(site)))
 
 
 def _run_or_no_file(reference: str, site: Path | None) -> RunFolder:
     try:
-        return find_run(reference, _output(site))
+        return find_run(reference, site_output(site))
     except BadInput:
         if reference.endswith((".yaml", ".yml")):
             raise BadInput(f"{reference}: no such file") from None
