@@ -34,9 +34,7 @@ class Branch:
     def label(self) -> str:
         return str(self.checkpoint.path)
 
-    def require_fit(self, run: RunFolder, identity: Identity) -> None:
-        if run.path.resolve() == self.parent.path.resolve():
-            raise BadInput("--from: a branch needs a name of its own; give one with name=NAME")
+    def require_fit(self, identity: Identity) -> None:
         begun = self.parent.read_record()["identity"]
         if changed := [key for key in identity if key.startswith("model.lora.") and identity[key] != begun.get(key)]:
             raise BadInput(f"--from: {self.parent.path} has another {changed[0]}; export it, and set model.path")

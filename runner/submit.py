@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import logging
 import shlex
 import time
@@ -101,8 +102,13 @@ def require_idle(folder: Path) -> None:
 def require_branch(plan: Plan, checked: Checked, intent: Intent) -> None:
     if intent.branch is None:
         return
+    if intent.restart and intent.branch.parent.path.resolve().is_relative_to(plan.home.path.resolve()):
+        raise BadInput(
+            f"--from: --restart would move {intent.branch.parent.path} aside; a branch needs a name of its own, "
+            "so give one with name=NAME"
+        )
     if intent.restart or not plan.run.exists():
-        intent.branch.require_fit(plan.run, checked.identity)
+        intent.branch.require_fit(checked.identity)
     elif plan.run.read_record().get("branched_from") != intent.branch.label:
         raise BadInput(f"--from: {plan.home.path} exists already; give the branch another name with name=NAME")
 
@@ -133,7 +139,9 @@ def move_aside(folder: Path) -> None:
         records = (*folder.glob(f"{ERRANDS}/*/run.json"), *folder.glob(f"*/{ERRANDS}/*/run.json"))
         for record in records:
             require_idle(record.parent)
-        aside = folder.with_name(f"{folder.name}.old-{time.strftime('%Y%m%d-%H%M%S')}")
+        name = f"{folder.name}.old-{time.strftime('%Y%m%d-%H%M%S')}"
+        places = (folder.with_name(f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
+        aside = next(place for place in places if not place.exists())
         folder.rename(aside)
         log.info("What was there is now in %s", aside)
 

@@ -1,5 +1,6 @@
 """Checks every point of a sweep, and hands over those that are new or unfinished."""
 
+import logging
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +25,6 @@ from runner.submit import (
     require_idle,
     spent_budget,
 )
-from runner.succession import awaits_model
 from runner.sweep import Sweep
 from runner.sweep_folder import SweepFolder
 from runner.sweep_sources import SweepSources
@@ -32,6 +32,8 @@ from trainer.errors import BadInput
 from trainer.run_folder import RunFolder
 
 NEW = "new"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ def submit_sweep(sweep: Sweep, intent: Intent) -> list[Entry]:
         _require_folder(folder, intent)
         statuses = [] if intent.restart else read_statuses(folder.points())
         entries = _review(entries, statuses, intent, sweep.known)
+        _warn_of_other_start(entries, statuses, intent)
         if intent.restart:
             move_aside(folder.path)
         sweep.write()
@@ -75,17 +78,17 @@ def submit_sweep(sweep: Sweep, intent: Intent) -> list[Entry]:
 
 def resume_points(folder: SweepFolder, plans: Sequence[Plan], intent: Intent, is_whole: bool) -> list[Entry]:
     """Changes that are accepted for the whole sweep hold for its later points too."""
-    sources = SweepSources.fresh() if intent.accept_changes else SweepSources.read(folder)
-    entries = _check(folder, plans, replace(sources, copies={}, models={}), fetch_weights=True)
+    # The plans name the copies that they are to use.
+    sources = SweepSources.fresh() if intent.accept_changes else SweepSources.read(folder).without_pins()
+    entries = _check(folder, plans, sources, fetch_weights=True)
     with locked(folder.path.parent):
         statuses = read_statuses(folder.points())
         entries = _review(entries, statuses, intent, None)
-        renewed = replace(sources, copies={}, models={})
-        _freeze(folder, entries, intent, renewed)
+        _freeze(folder, entries, intent, sources)
         if is_whole and intent.accept_changes and any(entry.is_due for entry in entries):
             old = folder.read_notes("sources")
-            models = old["models"] | renewed.models
-            replace(renewed, copies=old["copies"] | renewed.copies, models=models).write(folder)
+            copies, models = old.get("copies", {}) | sources.copies, old.get("models", {}) | sources.models
+            replace(sources, copies=copies, models=models).write(folder)
         _hand_over(entries, folder.read_record().max_parallel, statuses)
     return entries
 
@@ -102,7 +105,7 @@ def _check(folder: SweepFolder, written: Sequence[Plan], sources: SweepSources, 
     entries = [Entry(*own) for own in zip(written, plans, check_plans(plans, fetch_weights), strict=True)]
     for entry in entries:
         with faults.gather(entry.plan.name):
-            sources.require_model(entry.written.config, entry.checked.identity.get("model.path"))
+            sources.require_models(entry.written.config, entry.checked.identity)
     faults.raise_any()
     return entries
 
@@ -148,6 +151,19 @@ def _review_again(entry: Entry, status: Status, intent: Intent, known: Collectio
     return replace(left, is_due=not spent, obstacle=spent or "")
 
 
+def _warn_of_other_start(entries: Sequence[Entry], statuses: Sequence[Status], intent: Intent) -> None:
+    """A sweep keeps no `--from`, and a comparison of its points would not show that they began differently."""
+    if statuses and any(entry.state == NEW for entry in entries):
+        begun = statuses[0].run.read_record().get("branched_from")
+        if begun != (intent.branch.label if intent.branch else None):
+            log.warning(
+                "The new points start from %s, but %s began from %s. Each submission takes its own --from.",
+                intent.branch.label if intent.branch else "model.path",
+                statuses[0].name,
+                begun or "model.path",
+            )
+
+
 def _freeze(folder: SweepFolder, entries: Sequence[Entry], intent: Intent, sources: SweepSources) -> None:
     """Adds to `sources` whatever is frozen for the first time."""
     home, freezer, seen, files = sources.home(folder), Freezer(), set(), []
@@ -161,8 +177,7 @@ def _freeze(folder: SweepFolder, entries: Sequence[Entry], intent: Intent, sourc
         if (key := (id(checked.code), *origins)) not in seen:
             seen.add(key)
             sources.add_copies(origins, checked.code, home.frozen)
-        if not awaits_model(checked.identity):
-            sources.add_model(entry.written.config, checked.config.model.path, checked.identity["model.path"])
+        sources.add_models(entry.written.config, checked.config, checked.identity)
     for_each(RunFiles.write, files)
 
 

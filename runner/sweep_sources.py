@@ -10,11 +10,12 @@ from pathlib import Path
 from runner.freeze import UserCode, own_code_digest
 from runner.launch import Home, Launch, Submission
 from runner.plan import Plan
+from runner.succession import awaits_model
 from runner.sweep_folder import SweepFolder
 from trainer.config import Config
 from trainer.config.layers import dotted_keys
-from trainer.errors import BadInput
-from trainer.identity import digest
+from trainer.errors import Faults
+from trainer.identity import Identity, digest
 from trainer.sources import Kind, replace_sources
 from trainer.user_code import join_reference, split_reference
 
@@ -32,7 +33,7 @@ class SweepSources:
     copies: dict[str, str] = field(default_factory=dict)
     """Of files and folders, within `frozen/`, by the user's own path or the hub's address."""
     models: dict[str, list[str]] = field(default_factory=dict)
-    """By NAME@REVISION, its folder and its fingerprint. A model is too large to copy."""
+    """By NAME@REVISION, the folder and fingerprint of a policy or companion. A model is too large to copy."""
 
     @classmethod
     def fresh(cls) -> "SweepSources":
@@ -64,6 +65,9 @@ class SweepSources:
     def write(self, sweep: SweepFolder) -> None:
         sweep.write_notes("sources", dataclasses.asdict(self))
 
+    def without_pins(self) -> "SweepSources":
+        return replace(self, copies={}, models={})
+
     def home(self, sweep: SweepFolder) -> Home:
         """Each copy of Baton has a folder of its own, since live points may be running an earlier one."""
         home = Home.at(sweep.path)
@@ -81,9 +85,7 @@ class SweepSources:
                 return join_reference(copy_of(str(file)), name)
             if kind == "data":
                 return copy_of(reference)
-            if kind == "companion":
-                return reference
-            folder = self.models.get(_model_name(plan.config), [reference])[0]
+            folder = self.models.get(_model_names(plan.config)[key], [reference])[0]
             # A cache that was cleared is filled again, and the fingerprint shows whether with the same model.
             return folder if Path(folder).is_dir() else reference
 
@@ -95,17 +97,23 @@ class SweepSources:
             plan, config=replace_sources(plan.config, pinned), job=plan.job.model_copy(update={"code": code})
         )
 
-    def require_model(self, written: Config, fingerprint: str | None) -> None:
+    def require_models(self, written: Config, identity: Identity) -> None:
         """`written` is the config before it was pinned."""
-        folder, frozen = self.models.get(_model_name(written), ["", fingerprint])
-        if fingerprint and fingerprint != frozen:
-            raise BadInput(
-                f"model.path: the model in {folder} has changed since the sweep began, and a sweep keeps no copy of "
-                "it. Restore it, give the sweep another name with name=NAME, or start anew with `submit --restart`"
-            )
+        faults = Faults()
+        for key, name in _model_names(written).items():
+            if name in self.models and key in identity and identity[key] != self.models[name][1]:
+                faults.add(
+                    f"{key}: the model in {self.models[name][0]} has changed since the sweep began, and a sweep keeps "
+                    "no copy of it. Restore it, give the sweep another name with name=NAME, or start anew with "
+                    "`submit --restart`"
+                )
+        faults.raise_any()
 
-    def add_model(self, written: Config, folder: str, fingerprint: str) -> None:
-        self.models[_model_name(written)] = [folder, fingerprint]
+    def add_models(self, written: Config, local: Config, identity: Identity) -> None:
+        names = _model_names(written)
+        for section, folder in local.model_paths.items():
+            if section != "model" or not awaits_model(identity):
+                self.models[names[f"{section}.path"]] = [folder, identity[f"{section}.path"]]
 
     def add_copies(self, origins: Mapping[str, str], code: UserCode, frozen: Path) -> None:
         """`origins` is by copy."""
@@ -116,8 +124,10 @@ class SweepSources:
                 self.copies.setdefault(origin, str(Path(copy).relative_to(frozen)))
 
 
-def _model_name(config: Config) -> str:
-    return f"{config.model.path}@{config.model.revision}"
+def _model_names(config: Config) -> dict[str, str]:
+    """By the key of each model's path."""
+    names = {f"{section}.path": f"{own.path}@{own.revision}" for section, own in config.companions.items()}
+    return {"model.path": f"{config.model.path}@{config.model.revision}", **names}
 
 
 def _has_drifted(origin: Path, copy: Path) -> bool:

@@ -29,7 +29,8 @@ from trainer.user_code import split_reference
 CODE = "code "
 """How the keys of the user's files start."""
 
-_KINDS: tuple[Kind, ...] = ("model", "data", "code")
+_MODEL_KINDS: tuple[Kind, ...] = ("model", "companion")
+_KINDS: tuple[Kind, ...] = (*_MODEL_KINDS, "data", "code")
 _SECTION_ORDER = {name: place for place, name in enumerate([*Config.model_fields, *Site.model_fields])}
 _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/[^/]+$")
 _LITERAL = re.compile(r'|true|false|null|-?[\d.]+(e[-+]?\d+)?|["\[].*', re.DOTALL)
@@ -72,7 +73,7 @@ def run_settings(run: RunFolder, read: Callable[[Kind, str], str | None]) -> Set
     by_key = dict(_flatten(config.model_dump(mode="json")))
     for kind, key, references in _sources(config):
         names = [origins.get(reference, reference) for reference in references]
-        if kind == "model" and (snapshot := _SNAPSHOT.search(names[0])):
+        if kind in _MODEL_KINDS and (snapshot := _SNAPSHOT.search(names[0])):
             names = [snapshot[1].replace("--", "/")]
         # The record is of the files as the run began, and spares reading the data.
         if recorded := record["identity"].get(key):
@@ -163,7 +164,7 @@ def read_contents(kind: Kind, reference: str) -> str | None:
         if kind == "code":
             file, function = split_reference(reference)
             return f"{function} {file_digest(file)}"
-        return ModelFiles(reference).fingerprint() if kind == "model" else file_digest(Path(reference))
+        return ModelFiles(reference).fingerprint() if kind in _MODEL_KINDS else file_digest(Path(reference))
     except (BadInput, OSError):
         return None
 

@@ -6,21 +6,29 @@ from dataclasses import replace
 import pytest
 
 from runner.attempts import FINISHED, Attempt, record_attempt
+from runner.branch import Branch
 from runner.chain import follow_parent
 from runner.handover import leave_line
 from runner.plan import Layers, make_plan
 from runner.registry import find_run, find_runs, known_runs
 from runner.resume import recorded_plan, with_own_files
 from runner.status import read_statuses
-from runner.submit import Intent, submit
+from runner.submit import Intent, move_aside, submit
 from runner.submit_sweep import check_sweep, resume_points, submit_sweep
 from runner.sweep import plan_sweep
-from runner.sweep_folder import SweepFolder
+from runner.sweep_folder import SweepFolder, SweepRecord
+from trainer.checkpoint.manifest import MANIFEST, Manifest
 from trainer.config import load_config
 from trainer.errors import BadInput
 from trainer.run_folder import write_json
 
 RATES = "optim.lr=[1e-3, 2e-3]"
+
+
+@pytest.fixture
+def unchecked_reward(monkeypatch):
+    """Spares each submission a process that imports it."""
+    monkeypatch.setattr("runner.checks.check_functions", lambda *_: None)
 
 
 def sweep(task, axes, *arguments, restart=False):
@@ -117,22 +125,63 @@ def test_later_points_use_the_frozen_code_and_data_and_drift_is_told(task, caplo
     assert f"frozen: {task.folder}/reward.py, {task.folder}/train.jsonl. " in caplog.text
 
 
-def test_a_changed_model_is_refused_since_there_is_no_copy(task, tiny_model, tmp_path):
+@pytest.mark.usefixtures("unchecked_reward")
+@pytest.mark.parametrize("key", ["model", "distillation.teacher"])
+def test_a_changed_model_is_refused_since_there_is_no_copy(task, tiny_model, tmp_path, key):
     model = shutil.copytree(tiny_model, tmp_path / "model")
-    submitted(task, [RATES], f"model.path={model}")
+    submitted(task, [RATES], f"{key}.path={model}")
     (model / "config.json").write_text((model / "config.json").read_text() + "\n")
-    with pytest.raises(BadInput, match="has changed since the sweep began"):
-        submitted(task, ["optim.lr=[3e-3]"], f"model.path={model}")
+    with pytest.raises(BadInput, match=rf"^{key}\.path: .* has changed since the sweep began"):
+        submitted(task, ["optim.lr=[3e-3]"], f"{key}.path={model}")
 
 
-def test_a_hub_model_stays_at_the_commit_that_the_sweep_began_with(task, tiny_model, tmp_path):
+@pytest.mark.usefixtures("unchecked_reward")
+@pytest.mark.parametrize("key", ["model", "distillation.teacher"])
+def test_a_hub_model_stays_at_the_commit_that_the_sweep_began_with(task, tiny_model, tmp_path, key):
     repository = tmp_path / "cache" / "hub" / "models--org--tiny"
     (repository / "refs").mkdir(parents=True)
     for commit, rate in (("0" * 40, "1e-3"), ("1" * 40, "2e-3")):
         shutil.copytree(tiny_model, repository / "snapshots" / commit)
         (repository / "refs" / "main").write_text(commit)
-        submitted(task, [f"optim.lr=[{rate}]"], f"cache={tmp_path}/cache", "model.path=org/tiny")
-    assert load_config(point(task, "lr=0.002").config_file).model.path.endswith("0" * 40)
+        submitted(task, [f"optim.lr=[{rate}]"], f"cache={tmp_path}/cache", f"{key}.path=org/tiny")
+    assert load_config(point(task, "lr=0.002").config_file).model_paths[key].endswith("0" * 40)
+
+
+@pytest.mark.usefixtures("unchecked_reward")
+def test_every_point_branches_from_the_checkpoint_and_one_that_does_not_is_told(task, caplog):
+    submitted(task, ["seed=[1]"], "name=trunk")
+    parent = task.run("trunk/seed=1")
+    (parent.checkpoints / "step-000002").mkdir(parents=True)
+    (parent.checkpoints / "step-000002" / MANIFEST).write_text(Manifest(2, 2, None, "float32", {}).to_text())
+    parent.metrics_file.write_text('{"step": 1}\n{"step": 2}\n')
+    branch = Branch.find("trunk/seed=1:2", task.folder)
+
+    def branched(axis, *arguments, restart=False):
+        return due(submit_sweep(sweep(task, [axis], *arguments, restart=restart), Intent(restart, branch=branch)))
+
+    assert branched("optim.lr=[1e-3]") == ["lr=0.001"]
+    assert branched(RATES) == ["lr=0.001", "lr=0.002"]
+    for rate in (0.001, 0.002):
+        run = point(task, f"lr={rate}")
+        assert run.saved_step() == 2 and run.metrics_file.read_text() == parent.metrics_file.read_text()
+        changes = [(change["step"], change["changes"]) for change in run.read_record()["changes"]]
+        assert changes == [(2, [f"optim.lr: 0.003 -> {rate}"])]
+    assert "new points start from" not in caplog.text
+    submitted(task, ["optim.lr=[4e-3]"])
+    assert f"new points start from model.path, but tiny/lr=0.001 began from {branch.label}" in caplog.text
+    with pytest.raises(BadInput, match="exists already"):
+        branched("optim.lr=[4e-3]")
+    with pytest.raises(BadInput, match="a branch needs a name of its own"):
+        branched(RATES, "name=trunk", restart=True)
+    assert parent.exists()
+
+
+def test_restarts_within_one_second_keep_all_that_was_there(tmp_path, monkeypatch):
+    monkeypatch.setattr("time.strftime", lambda *_: "now")
+    for _ in range(2):
+        SweepFolder(tmp_path / "a").write_record(SweepRecord())
+        move_aside(tmp_path / "a")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.old-now", "a.old-now-2"]
 
 
 def test_changes_accepted_for_one_point_stay_its_own_and_for_all_become_the_sweeps(task):

@@ -35,3 +35,12 @@ def test_the_faults_of_both_sides_are_named(baton, tmp_path):
     (tmp_path / "bad.yaml").write_text("model: {pth: a/b}\n")
     printed = baton("diff", "bad.yaml", "missing.yaml", code=2)
     assert "bad.yaml:1: model.pth: unknown key" in printed and "missing.yaml: no such file" in printed
+
+
+def test_a_teacher_counts_by_its_contents_too(baton, task, tiny_model, tmp_path):
+    teacher, run = shutil.copytree(tiny_model, tmp_path / "teacher"), task.run()
+    open_run(run, task.config(f"distillation.teacher.path={tiny_model}"), False)
+    task.config_file.write_text(f"{task.config_file.read_text()}distillation: {{teacher: {{path: {teacher}}}}}")
+    assert baton("diff", run.path, task.config_file) == "Their configs are the same.\n"
+    (teacher / "config.json").write_text((teacher / "config.json").read_text() + "\n")
+    assert baton("diff", run.path, task.config_file) == f"distillation.teacher.path: {tiny_model} -> {teacher}\n"
