@@ -1,10 +1,11 @@
 """Ends runs for good. Each saves first, so `resume` can still take it up."""
 
-import subprocess
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from runner.launch import Submission
+from runner.liveness import run_unfiltered
 from runner.many import for_each
 from runner.status import RUNNING, Status
 from trainer.errors import RunError
@@ -15,8 +16,8 @@ IDS_PER_CALL = 1000
 def cancel(statuses: Sequence[Status]) -> None:
     """Of live runs. Pending ones go first, or they would take the places that the running ones leave."""
     # A running job ends itself, with as long as it needs to save; `scancel` would allow only KillWait.
-    working = [status for status in statuses if status.state == RUNNING and not status.reason]
-    waiting = [status for status in statuses if status not in working]
+    working = list(filter(_is_working, statuses))
+    waiting = list(itertools.filterfalse(_is_working, statuses))
     for_each(_mark, waiting)
     try:
         job_ids = [status.job_id for status in waiting if status.job_id and not status.is_local]
@@ -24,6 +25,10 @@ def cancel(statuses: Sequence[Status]) -> None:
             _scancel(job_ids[start : start + IDS_PER_CALL])
     finally:
         for_each(_mark, working)
+
+
+def _is_working(status: Status) -> bool:
+    return status.state == RUNNING and not status.reason
 
 
 def _mark(status: Status) -> None:
@@ -39,7 +44,7 @@ def _scancel(job_ids: Sequence[str]) -> None:
     named = [f"{job}_[{','.join(own)}]" if own[0] else job for job, own in tasks.items()]
     note = f"job {', '.join(tasks)} will end as soon as it starts"
     try:
-        reply = subprocess.run(["scancel", *named], capture_output=True, text=True)
+        reply = run_unfiltered(["scancel", *named])
     except OSError as error:
         raise RunError(f"scancel: {error.strerror}; {note}") from error
     if reply.returncode:

@@ -1,5 +1,6 @@
 """Whether the job or process that carries a run is still there."""
 
+import os
 import socket
 import subprocess
 import time
@@ -43,6 +44,12 @@ Queue = dict[str, QueueEntry] | None
 """By job id. None if Slurm doesn't answer."""
 
 
+def run_unfiltered(command: list[str], timeout_seconds: float | None = None) -> "subprocess.CompletedProcess[str]":
+    """Without the shell's defaults for that command: one such as SQUEUE_PARTITION would hide jobs that it names."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(f"{command[0].upper()}_")}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout_seconds)
+
+
 def ask_slurm(submissions: Iterable[Submission]) -> Queue:
     """One question, however many there are. `sacct` is never needed, since many sites have none."""
     ids = sorted({own.job_id.partition("_")[0] for own in submissions if own.job_id and not own.is_local})
@@ -50,7 +57,7 @@ def ask_slurm(submissions: Iterable[Submission]) -> Queue:
         return {}
     flags = ["--noheader", "--all", "--array", "--states=all", "--format=%i|%T|%L|%r", f"--jobs={','.join(ids)}"]
     try:
-        reply = subprocess.run(["squeue", *flags], capture_output=True, text=True, timeout=SQUEUE_SECONDS)
+        reply = run_unfiltered(["squeue", *flags], SQUEUE_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
         return None
     if reply.returncode:
