@@ -37,6 +37,7 @@ def setup_lines(key: str, commands: Sequence[str]) -> list[str]:
     return [
         f"{{ {command.strip()}\n}} || {{ echo 'error: {key} command {number} failed' >&2; exit {EXIT_BAD_INPUT}; }}"
         for number, command in enumerate(commands, 1)
+        if command.strip()
     ]
 
 

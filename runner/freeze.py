@@ -47,7 +47,8 @@ class CodeRoot:
 
     @functools.cached_property
     def _place(self) -> Path:
-        return Path("code", digest(dict(self.digests)), self.folder.name)
+        """It goes on a search path, which is split at colons. A name that has one is no package's anyway."""
+        return Path("code", digest(dict(self.digests)), self.folder.name.replace(os.pathsep, "_"))
 
     def holds(self, path: Path) -> bool:
         return path == self.folder or (

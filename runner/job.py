@@ -3,12 +3,12 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from hardware import DEFAULT_ACCELERATOR, PLATFORMS
 from runner.container_keys import ContainerOptions, Requirement
 from runner.units import Megabytes, Minutes
-from trainer.config.fields import LocalPath, Many, Named, Options, Section
+from trainer.config.fields import LocalPath, Many, Named, Options, Section, resolve_path
 from trainer.config.layers import suggest
 
 MAX_NAME_BYTES = 200
@@ -40,7 +40,19 @@ def _one_line(text: str) -> str:
     return text
 
 
+def _no_backslash(text: str) -> str:
+    if "\\" in text:
+        raise ValueError("can't hold a backslash, which sbatch reads as an escape even within quotes")
+    return text
+
+
+def _program(value: Any) -> str:
+    """A bare name is left to the nodes' PATH. No shell expands any other, and the job starts in another folder."""
+    return str(value) if re.fullmatch(r"\w[\w.+-]*", str(value)) else str(resolve_path(value))
+
+
 Line = Annotated[str, AfterValidator(_one_line)]
+SbatchValue = Annotated[Line, AfterValidator(_no_backslash)]
 
 
 class Resources(Section):
@@ -68,21 +80,21 @@ class Resources(Section):
 
 
 class Slurm(Section):
-    partition: Line | None = None
+    partition: SbatchValue | None = None
     """As for `sbatch`."""
-    account: Line | None = None
+    account: SbatchValue | None = None
     """As for `sbatch`."""
-    qos: Line | None = None
+    qos: SbatchValue | None = None
     """As for `sbatch`."""
-    constraint: Line | None = None
+    constraint: SbatchValue | None = None
     """As for `sbatch`."""
-    exclude: Line | None = None
+    exclude: SbatchValue | None = None
     """As for `sbatch`."""
-    gres: Line | None = None
+    gres: SbatchValue | None = None
     """The devices' name in `--gres`, without the count, such as `gpu:a100`."""
     warning_seconds: Annotated[int, Field(gt=0, le=65535)] | None = None
     """How long before its time limit an attempt saves; by default 300, and at most a quarter of the limit."""
-    python: Line | None = None
+    python: Annotated[Line, BeforeValidator(_program)] | None = None
     """The Python on compute nodes; by default the one that submits. With a container, any from 3.9 on."""
     architecture: Literal["x86_64", "aarch64"] | None = None
     """The compute nodes' processor; by default that of the machine that submits."""
@@ -107,6 +119,7 @@ class Slurm(Section):
                 raise ValueError(f"Baton sets --{key} itself: {OWNED_SBATCH_OPTIONS[key]}")
             if isinstance(value, dict | list) or not str(value).isprintable():
                 raise ValueError(f"{key} must be one line of text, a number, true or false")
+            _no_backslash(str(value))
         return options
 
 

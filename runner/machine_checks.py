@@ -34,8 +34,8 @@ def check_request(plan: Plan) -> None:
 
 
 def require_writable(folder: Path, key: str) -> None:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not os.access(existing, os.W_OK | os.X_OK) or not existing.is_dir():
         raise BadInput(f"{key}: can't make {folder}: {existing} is no folder that you may write in")
 
 

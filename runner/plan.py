@@ -13,7 +13,7 @@ from typing import Any
 from hardware import PLATFORMS, Platform
 from runner.allocation import Allocation, current_allocation
 from runner.container import IMAGE_PYTHON
-from runner.images import image_file
+from runner.images import cache_folder, image_file
 from runner.job import Job, Site
 from runner.launch import Command, Home
 from trainer.config import Config
@@ -124,6 +124,11 @@ def is_job_key(key: str) -> bool:
     return key.partition(".")[0] in Job.model_fields
 
 
+def override_key(argument: str) -> str:
+    """Of a KEY=VALUE, in which a config key may come after `set.`."""
+    return argument.removeprefix("set.").partition("=")[0]
+
+
 def make_plan(job_file: Path, arguments: Sequence[str], site_file: Path | None, is_local: bool) -> Plan:
     """Of the job without its sweep."""
     return Layers(job_file, arguments, site_file, is_local).plan()
@@ -222,11 +227,12 @@ def _config_file(tree: Tree, job_file: Path) -> Path | None:
 
 def _job_faults(job: Job, tree: Tree, file: Path) -> list[str]:
     faults = []
-    output = str(output_folder(job))
-    # Slurm reads % and \ in a log's path, and PYTHONPATH is split at colons.
-    if odd := re.search(r"[%\\:]", output) or not output.isprintable():
-        character = odd[0] if isinstance(odd, re.Match) else "a control character"
-        faults.append(f"{locate(tree, 'output', file)}: {output!r} holds {character}, which a batch job can't bear")
+    # Slurm reads % and \ in a log's path, and PYTHONPATH is split at colons. Requirements bring the cache into both.
+    folders = {"output": output_folder(job), **({"cache": cache_folder(job)} if job.requirements else {})}
+    for key, folder in folders.items():
+        if odd := next((own for own in str(folder) if own in "%\\:" or not own.isprintable()), None):
+            character = odd if odd.isprintable() else "a control character"
+            faults.append(f"{locate(tree, key, file)}: {str(folder)!r} holds {character}, which a batch job can't bear")
     if (job.slurm.warning_seconds or 0) >= job.resources.time * 60:
         faults.append(
             f"{locate(tree, 'slurm.warning_seconds', file)}: leaves no time to work in a limit of "

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.launch import Submission, job_file
-from runner.plan import Layers, Plan, has_slurm
+from runner.plan import Layers, Plan, has_slurm, override_key
 from trainer.errors import BadInput
 from trainer.run_folder import RunFolder
 from trainer.sources import Kind, replace_sources
@@ -20,7 +20,7 @@ def recorded_plan(run: RunFolder, arguments: Sequence[str], is_local: bool) -> P
     if "command" in run.read_record():
         raise BadInput(f"{run.path} is an errand, not a run; give the command that made it again")
     for argument in arguments:
-        if (key := argument.partition("=")[0].partition(".")[0]) in ("name", "output"):
+        if (key := override_key(argument).partition(".")[0]) in ("name", "output"):
             raise BadInput(f"command line: {argument}: a run stays in its folder; branch it with `submit --from`")
         if key == "sweep":
             raise BadInput(f"command line: {argument}: to change a sweep, submit its job again")

@@ -11,7 +11,7 @@ import typer
 from runner.allocation import allocation_id
 from runner.commands.arguments import JobFile, Json, Local, Overrides, SiteFile, Wait, site_output
 from runner.logs import plain
-from runner.plan import Layers, Plan, find_site, has_slurm
+from runner.plan import Layers, Plan, find_site, has_slurm, override_key
 from runner.registry import find_run
 from runner.sweep import Sweep, plan_sweep
 from runner.tables import points_table
@@ -64,7 +64,8 @@ def submit(
     layers = Layers(job, arguments, find_site(site), is_local)
     parent = find_run(after, layers.output or site_output(site)) if after else None
     if parent:
-        layers = Layers(job, [f"model.path={json.dumps(str(parent.model))}", *arguments], find_site(site), is_local)
+        model = json.dumps(str(parent.model), ensure_ascii=False)
+        layers = Layers(job, [f"model.path={model}", *arguments], find_site(site), is_local)
     sweep, plans = _plan(layers, arguments, axes, restart)
     if parent:
         from runner.chain import follow_parent
@@ -144,7 +145,7 @@ def _plan(
         return None, [layers.plan()]
     sweep = plan_sweep(layers, axes or (), is_fresh)
     for argument in arguments:
-        if (key := argument.removeprefix("set.").partition("=")[0]) in sweep.keys:
+        if (key := override_key(argument)) in sweep.keys:
             log.warning("%s is swept, and a point's value wins over %s.", key, plain(argument))
     return sweep, sweep.plans
 

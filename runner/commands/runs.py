@@ -11,6 +11,7 @@ from runner.commands.arguments import Json, Local, Overrides, RunName, SiteFile,
 from runner.commands.endings import EXIT_INTERRUPTED
 from runner.launch import home_folder
 from runner.logs import LogReader, plain
+from runner.plan import override_key
 from runner.point_faults import PointFaults
 from runner.registry import find_runs, known_runs
 from runner.status import read_statuses
@@ -109,7 +110,7 @@ def resume(
         require_idle(folders[0].path)
     elif any(home_folder(folder) != sweep.path for folder in folders):
         raise BadInput(f"{run} holds several runs; resume one of them, or a sweep")
-    elif swept := [own for own in arguments if own.partition("=")[0] in sweep.read_record().keys]:
+    elif swept := [own for own in arguments if override_key(own) in sweep.read_record().keys]:
         raise BadInput(f"command line: {swept[0]}: the points differ in this key; resume one, or submit the job again")
     for folder in folders:
         with faults.gather(folder.path.name):

@@ -94,3 +94,9 @@ def test_check_reports_on_the_data_without_torch_and_writes_nothing(task):
     assert (entry["name"], entry["config"]["optim"]["lr"]) == ("tiny", 1e-6)
     assert (entry["data"]["rows"], entry["data"]["distinct"]) == (30, 10)
     assert not (task.folder / "runs").exists()
+
+
+def test_an_output_that_is_a_link_to_nowhere_is_refused(task):
+    (task.folder / "runs").symlink_to(task.folder / "unmounted")
+    with pytest.raises(BadInput, match="runs is no folder that you may write in"):
+        check(task)

@@ -117,3 +117,10 @@ def test_samplers_with_devices_of_their_own_take_the_last_ones_within_a_node(tas
     placement = plan(task, resources, "rollout={engine: vllm, devices: 6, tensor_parallel: 2}").placement
     assert placement.learner == [(0, 0), (0, 1)]
     assert placement.replicas == [[(0, 2), (0, 3)], [(1, 0), (1, 1)], [(1, 2), (1, 3)]]
+
+
+def test_the_nodes_python_is_a_path_like_any_other_unless_it_is_a_bare_name(task, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    written = ("~/env/python", "$HOME/python", "env/python", "python3.11")
+    pythons = [plan(task, site=f"slurm: {{python: {text}}}").python for text in written]
+    assert pythons == ["/home/me/env/python", "/home/me/python", f"{task.folder}/env/python", "python3.11"]
