@@ -1,0 +1,75 @@
+"""What a run says about its grading, and the data and prompts on which that rests."""
+
+import json
+from statistics import fmean
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from tests.support.task import ROOT, Task, metrics_of, read_lines
+from trainer.config import load_config
+from trainer.errors import BadInput
+from trainer.inputs import load_inputs
+from trainer.rollout.rewards.math_options import MathOptions
+from trainer.rollout.rewards.math_reward import compute_score
+
+REWARD = """
+def compute_score(solution_str, ground_truth):
+    if ground_truth == "0":
+        raise MemoryError
+    return {"score": 0, "no_answer": float(not any(map(str.isdigit, solution_str)))}
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, tiny_model):
+    """Its benchmark has three problems, each 32 times."""
+    task = Task.create(tmp_path_factory.mktemp("figures"), tiny_model)
+    (task.folder / "reward.py").write_text(REWARD)
+    rows = [{"question": f"{n}=?", "answer": n, "extra_info": {"index": copy}} for copy in range(32) for n in (1, 2, 3)]
+    (task.folder / "test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    sizes = ("trainer={steps: 1, prompts_per_step: 10}", "rollout={samples_per_prompt: 2, max_response_tokens: 3}")
+    return task.train(*sizes, task.validation, "validation.sets.held.samples_per_prompt=32")
+
+
+def test_a_benchmark_that_repeats_its_problems_is_sampled_k_times_a_problem(run):
+    rows = [line["row"] for line in read_lines(run.path / "validation" / "step-000000.jsonl")]
+    assert rows == [0] * 32 + [1] * 32 + [2] * 32
+
+
+def test_responses_without_an_answer_and_gradings_past_a_limit_are_counted(run):
+    line, responses = metrics_of(run)[1], read_lines(run.path / "rollouts" / "step-000001.jsonl")
+    assert [own["row"] for own in responses if own["timed_out"]] == [0, 0] and line["reward/timeouts"] == 2
+    silent = [not any(map(str.isdigit, own["response"])) for own in responses if own["row"]]
+    assert 0 < line["reward/no_answer"] == pytest.approx(fmean(silent))
+
+
+ASKED_FOR = {"\\boxed{}": "\\boxed{7}", "####": "#### 7", "DAPO-Math": "Answer: 7", "generated://addition": "7"}
+"""By a mark in a config's prompt, or in the name of data that brings its own instruction."""
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda file: file.stem)
+def test_each_recipes_grader_takes_the_format_that_its_prompt_asks_for(file):
+    config = load_config(file)
+    (answer,) = (
+        text for mark, text in ASKED_FOR.items() if mark in (config.data.prompt_template or config.data.train[0])
+    )
+    options = MathOptions.from_kwargs(config.reward.kwargs, "reward")
+    assert config.reward.function == "math"
+    assert [compute_score(f"3 and 4 it is.\n{answer}", truth, options)["acc"] for truth in ("7", "4")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("graders", "fault"),
+    [
+        ([{"ground_truth": "0"}, {"ground_truth": None}], "row 1 .*is empty"),
+        ([{"ground_truth": "0"}, None], "row 1 .*is empty"),
+        ([{"style": "rule"}] * 2, "no answer column"),
+    ],
+)
+def test_verls_parquet_without_a_ground_truth_is_refused_with_its_columns(task, graders, fault):
+    rows = [{"prompt": [{"role": "user", "content": f"{n}?"}], "reward_model": own} for n, own in enumerate(graders)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), task.folder / "rows.parquet")
+    with pytest.raises(BadInput, match=f"{fault}.*columns found: 'prompt', 'reward_model"):
+        load_inputs(task.config(f"data.train={task.folder}/rows.parquet"))
