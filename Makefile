@@ -4,13 +4,13 @@ LOWEST := .venv/lowest
 LOWEST_PYTHON ?= 3.10
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 PYTEST := tests/support/offline $(BIN)/python -m pytest
-IN_PARALLEL := -n 2 --dist loadgroup --no-loadscope-reorder
+IN_PARALLEL := --dist loadgroup --no-loadscope-reorder
 COMPILE := $(BIN)/uv pip compile --quiet --no-header --no-annotate --python-version 3.11 --python-platform linux
 
 # Without cached bytecode, every worker takes many times longer to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-cuda demo test test-gpu test-lowest check lint test-deps docs pins
+.PHONY: install install-cuda demo test test-gpu test-lowest soak check lint test-deps docs pins
 
 install: .venv/cpu.installed
 
@@ -19,8 +19,9 @@ install-cuda: .venv/cuda.installed
 demo: install
 	$(BIN)/python -m runner submit jobs/quickstart.yaml --local output=runs
 
+# More workers than the two cores that it needs, since the Slurm suites often wait.
 test: .venv/dev.installed
-	$(PYTEST) $(IN_PARALLEL) $(ARGS)
+	$(PYTEST) -n 3 $(IN_PARALLEL) $(ARGS)
 
 # With the Python that is there, which needs no Ray or vLLM: see docs/hardware.md.
 test-gpu:
@@ -33,8 +34,12 @@ test-lowest: $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --no-deps --target $(LOWEST)/source vllm==0.23.0
 	BATON_VLLM_SOURCE=$(LOWEST)/source/vllm tests/support/offline $(LOWEST)/bin/python -m pytest -q -m "not slow" $(ARGS)
 
+FAULTS ?= 50
+soak: .venv/dev.installed
+	SOAK_FAULTS=$(FAULTS) $(PYTEST) -q -s --timeout=0 tests/soak.py
+
 check: lint
-	$(PYTEST) -q -m "not slow" $(IN_PARALLEL)
+	$(PYTEST) -q -m "not slow" -n 2 $(IN_PARALLEL)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -48,6 +53,7 @@ test-deps: .venv/dev.installed .venv/cuda.installed
 
 docs: .venv/dev.installed
 	$(BIN)/python docs/make_reference.py > docs/reference.md
+	$(BIN)/python docs/make_schemas.py docs/schemas
 
 # Keeps the versions that are pinned; add ARGS=--upgrade for the newest.
 pins: $(BIN)/uv

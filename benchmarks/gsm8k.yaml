@@ -11,4 +11,4 @@ rollout:
 trainer:
   steps: 1
   prompts_per_step: 4
-  max_tokens_per_device: 1024
+  max_tokens_per_device: 2048

@@ -17,28 +17,26 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from trainer.processes import import_lasting
-
-import_lasting("trainer.loop")
-
 import numpy as np
 import torch
 
-from benchmarks.scaling_devices import MODEL, Clock, SkippingLoop, TimedEngine, TimedSampler, TimedWorker
+from benchmarks.scaling_devices import MODEL, Clock, FreeClock, SkippingLoop, TimedEngine, TimedSampler, TimedWorker
 from trainer.config import Config
 from trainer.learner.models import Models
 from trainer.learner.ranks import Ranks
 from trainer.learner.update import Learner
 from trainer.loop import Loop
+from trainer.processes import import_lasting
 from trainer.progress import Metrics, Progress
 from trainer.rollout.environment import Generate
 from trainer.rollout.pool import RolloutPool
 from trainer.rollout.recipe import Assignment, Pace, Recipe
 from trainer.rollout.replicas import Replicas
 from trainer.rollout.sampler import Request, Sampling
+from trainer.score import Score
 from trainer.seeds import derive_seed
 from trainer.stop import Heartbeat, StopRequest
-from trainer.types import Prompt, Score, Trajectory
+from trainer.types import Prompt, Trajectory
 from trainer.workers import Remote
 
 SAMPLES, PROMPT_TOKENS, MAX_RESPONSE_TOKENS = 16, 200, 8192
@@ -114,7 +112,7 @@ async def simulate(config: Config, devices: int, clock: Clock) -> Step:
     return Step(*(np.subtract(marks[-1], marks[SETTLING_STEPS - 1]) / TIMED_STEPS))
 
 
-def measure(model: str, devices: int, prompts: int, mode: str, sampling: int | str) -> Step:
+def measure(model: str, devices: int, prompts: int, mode: str, sampling: int | str, clock: Clock) -> Step:
     config = Config.model_validate(
         {
             "model": {"path": model},
@@ -128,7 +126,6 @@ def measure(model: str, devices: int, prompts: int, mode: str, sampling: int | s
             },
         }
     )
-    clock = Clock()
     loop = SkippingLoop(clock)
     try:
         return loop.run_until_complete(simulate(config, devices, clock))
@@ -140,8 +137,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cases", nargs="+", default=["8x32", "32x128", "64x512", "1024x512"])
     parser.add_argument("--eighths", nargs="+", type=int, default=[4], help="the samplers' shares to try")
+    parser.add_argument("--modes", nargs="*", default=["one_step_off", "async"], help="besides sync")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    # For the collector's settings, which are the trainer's.
+    import_lasting("trainer.loop")
     with tempfile.TemporaryDirectory() as model:
         Path(model, "config.json").write_text(json.dumps(MODEL))
         for case in options.cases:
@@ -149,10 +149,13 @@ def main() -> None:
             splits = [devices * eighths // 8 for eighths in options.eighths]
             print(f"{devices} devices, {prompts} x {SAMPLES} responses (simulated)")
             layouts = [("sync", "shared"), *(("one_step_off", n) for n in splits)]
-            for mode, sampling in (*layouts, ("async", "shared"), *(("async", n) for n in splits)):
-                step = measure(model, devices, prompts, mode, sampling)
+            layouts += [("async", "shared"), *(("async", n) for n in splits)]
+            for mode, sampling in (own for own in layouts if own[0] in ("sync", *options.modes)):
+                step = measure(model, devices, prompts, mode, sampling, Clock())
                 if mode == "sync":
                     baseline = step
+                    delay = step.seconds - measure(model, devices, prompts, mode, sampling, FreeClock()).seconds
+                    print(f"  the controller delays a step of sync by {delay:.2f} s, {delay / step.seconds:.1%}")
                 print(
                     f"  {mode:12} samplers' devices: {sampling:6}  {step.seconds:6.1f} s a step"
                     f"  {baseline.seconds / step.seconds:4.2f} x sync"

@@ -64,6 +64,13 @@ class Clock(selectors.DefaultSelector):
         return events
 
 
+class FreeClock(Clock):
+    """As if the controller took no time."""
+
+    def now(self) -> float:
+        return self._skipped
+
+
 def _done(result: object) -> Future[Any]:
     reply: Future[Any] = Future()
     reply.set_result(result)

@@ -14,6 +14,10 @@ INTRODUCTION = """\
 # Keys of job, site and config files
 
 `make docs` writes this page from the schemas. [jobs.md](jobs.md) says how the files combine.
+
+[schemas/](schemas) has a JSON Schema for each kind of file. In an editor with the YAML language server, name one in the
+file's first line: `# yaml-language-server: $schema=PATH/docs/schemas/config.json`. They catch unknown keys and wrong
+types; `check` catches the rest.
 """
 
 
@@ -23,6 +27,7 @@ def rows(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, str,
         kind, key = field.annotation, prefix + name
         is_named = typing.get_origin(kind) is dict
         inner = typing.get_args(kind)[1] if is_named else kind
+        inner = typing.get_args(inner)[0] if typing.get_origin(inner) is typing.Annotated else inner
         if field.description:
             default = field.get_default(call_default_factory=True)
             shown = "required" if field.is_required() else "" if default in (None, [], {}) else json.dumps(default)

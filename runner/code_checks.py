@@ -17,7 +17,7 @@ from trainer.config import Config
 from trainer.data.tool_choice import ToolSpec
 from trainer.errors import BadInput
 from trainer.rollout.own_environment import load_environment
-from trainer.rollout.rewards import check_rewards
+from trainer.rollout.rewards.check import check_rewards
 from trainer.rollout.tools.servers import NoAnswer
 from trainer.rollout.tools.toolbox import describe_tools
 from trainer.sources import replace_sources

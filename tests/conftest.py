@@ -8,10 +8,11 @@ import pytest
 
 from hardware import HOST
 from tests.support.cluster import Cluster
-from tests.support.containers import IMAGE
+from tests.support.containers import CACHE, IMAGE
 from tests.support.devices import ACCELERATORS, using
 from tests.support.models import save_tiny_model
 from tests.support.task import ROOT, Task
+from trainer.processes import import_lasting
 
 
 def lacking(suite):
@@ -67,7 +68,10 @@ def private_environment():
 
 
 @pytest.fixture(autouse=True)
-def fresh_login(tmp_path_factory, monkeypatch):
+def fresh_login(request, tmp_path_factory, monkeypatch):
+    if request.node.get_closest_marker("vllm"):
+        # With a cache of its own, every job would start one more process, to learn what its model can do.
+        monkeypatch.setenv("VLLM_CACHE_ROOT", str(CACHE / "vllm"))
     # Tests reuse the names of their runs.
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     # torch sets this as it is imported, and a job would take it for the user's choice.
@@ -76,6 +80,7 @@ def fresh_login(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
+    import_lasting("trainer.build")
     import torch
 
     torch.set_num_threads(1)

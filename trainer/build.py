@@ -32,7 +32,7 @@ from trainer.rollout.environment import Environment
 from trainer.rollout.pool import RolloutPool
 from trainer.rollout.recipe import Assignment, Pace, Recipe
 from trainer.rollout.replicas import Replicas
-from trainer.rollout.rewards import Grader
+from trainer.rollout.rewards.grader import Grader
 from trainer.rollout.sampler import Sampling
 from trainer.run_folder import RunFolder, write_json
 from trainer.seeds import derive_seed

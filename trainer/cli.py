@@ -58,10 +58,7 @@ def train(
 
     Exits 0 when finished, 75 when stopped by a signal and saved, 2 on bad input, and else 1.
     """
-    attempt = AttemptFolder(attempt_dir) if attempt_dir else None
-    stop = StopRequest()
-    stop.listen(attempt.stop_file if attempt else None)
-    offer_stacks("controller")
+    attempt, stop = _join_attempt(attempt_dir)
     with _exit_code(attempt):
         config = localize(load_config(config_file, overrides or ()))
         stop.check()
@@ -86,9 +83,7 @@ def doctor(
     attempt_dir: Path | None = None,
 ) -> None:
     """The nodes' part of `runner doctor`."""
-    attempt = AttemptFolder(attempt_dir) if attempt_dir else None
-    stop = StopRequest()
-    stop.listen(attempt.stop_file if attempt else None)
+    attempt, stop = _join_attempt(attempt_dir)
     with _exit_code(attempt):
         import_lasting("trainer.build")
         from trainer import build
@@ -149,11 +144,19 @@ def grade(
     reward: Annotated[str, typer.Option(metavar="NAME", help="`math`, or FILE.py:FUNCTION.")] = "math",
 ) -> None:
     """Try a reward on a file: prints a JSON line for each response."""
-    from trainer.rollout.rewards import grade_file
+    from trainer.rollout.rewards.files import grade_file
 
     with _exit_code():
         for line in grade_file(file, load_reward_config([f"reward.function={reward}", *(overrides or ())])):
             print(json.dumps(line))
+
+
+def _join_attempt(folder: Path | None) -> tuple[AttemptFolder | None, StopRequest]:
+    """Without the runner there is none, and only a signal asks for a stop."""
+    attempt, stop = AttemptFolder(folder) if folder else None, StopRequest()
+    stop.listen(attempt.stop_file if attempt else None)
+    offer_stacks("controller")
+    return attempt, stop
 
 
 def _checkpoint(reference: str) -> Checkpoint:

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from trainer.config import Config
 from trainer.inputs import Inputs
-from trainer.rollout.environment import Demonstrations, Environment, OverlongPenalty, SingleTurn
+from trainer.rollout.environment import Demonstrations, Environment, OverlongPenalty, Penalized, SingleTurn
 from trainer.rollout.own_environment import OwnEnvironment, load_environment
-from trainer.rollout.rewards import Grader
+from trainer.rollout.rewards.grader import Grader
 from trainer.rollout.tools.calls import load_parser
 from trainer.rollout.tools.episode import ToolCalling
 from trainer.rollout.tools.toolbox import open_tools
@@ -27,7 +27,7 @@ async def open_environments(config: Config, inputs: Inputs, grader: Grader) -> A
     penalty = OverlongPenalty(
         config.rollout.max_response_tokens, reward.overlong_buffer_tokens, reward.overlong_penalty
     )
-    plain: SingleTurn | OwnEnvironment | ToolCalling
+    plain: Environment
     async with contextlib.AsyncExitStack() as stack:
         if inputs.dialogue is None:
             plain = SingleTurn(lambda trajectory: decode(trajectory.response_ids), grader.grade)
@@ -36,4 +36,4 @@ async def open_environments(config: Config, inputs: Inputs, grader: Grader) -> A
         else:
             tools = await stack.enter_async_context(open_tools(options, inputs.tools))
             plain = ToolCalling(options, tools, load_parser(options.call_format), inputs.dialogue, decode, grader.grade)
-        yield Environments(Demonstrations() if config.is_supervised else replace(plain, penalty=penalty), plain)
+        yield Environments(Demonstrations() if config.is_supervised else Penalized(plain, penalty), plain)

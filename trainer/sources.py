@@ -1,5 +1,7 @@
 """The model, data and code that a config names, and how they become local paths."""
 
+import functools
+import operator
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -24,7 +26,7 @@ def replace_sources(config: Config, replace: Callable[[Kind, str, str], str]) ->
 
 def dump_replaced(config: Config, replace: Callable[[Kind, str, str], str]) -> dict[str, Any]:
     tree = config.model_dump(mode="json")
-    for kind, key, holder, name in _references(tree):
+    for kind, key, holder, name in _references(config, tree):
         value = holder[name]
         holder[name] = [replace(kind, key, item) for item in value] if kind == "data" else replace(kind, key, value)
     return tree
@@ -32,17 +34,16 @@ def dump_replaced(config: Config, replace: Callable[[Kind, str, str], str]) -> d
 
 def list_sources(config: Config, wanted: Kind) -> list[tuple[str, str]]:
     """Dotted keys and references."""
-    found = [(key, holder[name]) for kind, key, holder, name in _references(config.model_dump()) if kind == wanted]
+    references = _references(config, config.model_dump())
+    found = [(key, holder[name]) for kind, key, holder, name in references if kind == wanted]
     return [(key, item) for key, value in found for item in (value if wanted == "data" else [value])]
 
 
-def _references(tree: dict[str, Any]) -> Iterator[tuple[Kind, str, dict[str, Any], str]]:
+def _references(config: Config, tree: dict[str, Any]) -> Iterator[tuple[Kind, str, dict[str, Any], str]]:
     yield "model", "model.path", tree["model"], "path"
-    distillation = tree["distillation"]
-    others = {"critic": tree["critic"], "reward.model": tree["reward"]["model"]}
-    others |= {"distillation.teacher": distillation["teacher"]}
-    others |= {f"distillation.by_source.{source}": own for source, own in distillation["by_source"].items()}
-    yield from (("companion", f"{key}.path", own, "path") for key, own in others.items() if own["path"])
+    for key in config.companions:
+        # A source's name, which comes third, may hold dots.
+        yield "companion", f"{key}.path", functools.reduce(operator.getitem, key.split(".", 2), tree), "path"
     yield "data", "data.train", tree["data"], "train"
     for name, held_out in tree["validation"]["sets"].items():
         yield "data", f"validation.sets.{name}.data", held_out, "data"

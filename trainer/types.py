@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from trainer.score import Score
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -39,27 +41,6 @@ class Prompt:
     tools: tuple[str, ...] = ()
     """The names of those that its tokens offer."""
     demonstration: Demonstration | None = None
-
-
-@dataclass(frozen=True)
-class Score:
-    """A reward function's verdict on one response."""
-
-    value: float
-    fields: Mapping[str, Any] = field(default_factory=dict)
-    """What else the function returned, such as `acc` and `pred`; all of it is valid JSON."""
-    timed_out: bool = False
-    """Grading passed its limit on time or memory."""
-    penalty: float = 0.0
-    """Shaping that is added to the value; never positive."""
-
-    @property
-    def reward(self) -> float:
-        return self.value + self.penalty
-
-    @property
-    def accuracy(self) -> float:
-        return float(self.fields.get("acc", self.value))
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from runner.verl.derived import HAS_TASK_LOSS, SCORER
 from runner.verl.gaps import drop_gaps, spell_gaps
 from runner.verl.lines import Line, Near, Unusable
 from runner.verl.values import Location, model, stated
-from trainer.config.schema import NO_REWARD
+from trainer.score import NO_REWARD
 
 ACTOR, REWARD_MODEL = "actor_rollout_ref.actor", "reward.reward_model"
 LOSS, TEACHERS = "distillation.distillation_loss", "distillation.teacher_models.*"

@@ -9,6 +9,7 @@ import pytest
 from hardware import PLATFORMS
 from runner.doctor import judge_partition
 from runner.node import require_devices
+from tests.support.cluster import broken_scontrol
 from tests.support.task import run_module
 from trainer.errors import BadInput
 from trainer.findings import NODE_LINKS
@@ -39,16 +40,13 @@ def test_every_link_passes_on_the_cluster_with_vllm_across_the_nodes(site, start
 @pytest.mark.slurm
 @pytest.mark.slow
 def test_each_fault_of_a_broken_site_is_named(site, start_cluster, tmp_path):
-    cluster, broken = start_cluster(), tmp_path / "bin" / "scontrol"
-    broken.parent.mkdir()
-    broken.write_text("#!/bin/sh\necho 'not on compute nodes' >&2\nexit 1\n")
-    broken.chmod(0o755)
-    faults = ("slurm.partition=nograce", f"setup=PATH={broken.parent}:$PATH", "env.GLOO_SOCKET_IFNAME=lo")
+    cluster, broken = start_cluster(), broken_scontrol(tmp_path)
+    faults = ("slurm.partition=nograce", f"setup=PATH={broken}:$PATH", "env.GLOO_SOCKET_IFNAME=lo")
     result = cluster.runner("doctor", "--site", site, *faults)
     sound = dict.fromkeys(("start", "versions", "storage", "devices"), "pass")
     assert verdicts(result) == sound | dict.fromkeys(("slurm", "requeue", "collectives"), "FIX"), result
     assert result.returncode == 1
-    for words in ("GraceTime=0", "not on compute nodes", "network.interface", "Not reached: attention"):
+    for words in ("GraceTime=0", "not allowed on compute nodes", "network.interface", "Not reached: attention"):
         assert words in result.stdout
 
     result = cluster.runner("doctor", "--site", site, "network.interface=ib9")

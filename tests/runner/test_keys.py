@@ -10,8 +10,8 @@ import pytest
 
 from runner.attempts import Attempt, AttemptFiles, record_attempt
 from runner.child import Child, Start
-from runner.executors import make_launch, queue
 from runner.launch import Submission
+from runner.make_launch import make_launch, queue
 from runner.node import Node
 from runner.plan import Layers, make_plan
 from runner.status import read_statuses
@@ -88,7 +88,6 @@ def test_ray_is_sized_and_guarded_as_the_job_says_however_large_the_node(
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(bound_cores)))
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**40))
     monkeypatch.setattr("runner.node.require_tokens", lambda: None)
-    monkeypatch.setattr("trainer.ray_cluster._free_port", lambda: 0)
     with (
         mock.patch.dict(os.environ, TMPDIR=str(tmp_path)),
         mock.patch.object(RayNode, "start", autospec=True, side_effect=Stopped) as start,

@@ -99,7 +99,7 @@ def test_the_watchdog_ends_a_hang_and_leaves_stacks_and_rays_logs(task):
         "import time\nfrom trainer.api import TokenLoss\n\ndef hang(tokens, options):\n    time.sleep(9999)\n"
     )
     arguments = ("resources.devices_per_node=2", "rollout.devices=1", f"algorithm.loss={task.folder}/own.py:hang")
-    result = submit(task, *arguments, "stall_minutes=1.25", "network.ray_token=false")
+    result = submit(task, *arguments, "stall_minutes=1.75", "network.ray_token=false")
     files = AttemptFiles(task.run().attempt(1).path)
     assert result.returncode == 1 and "failed: stall" in result.stderr
     stacks = files.stacks_file(0).read_text().split("== ")

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from runner.attempts import read_attempts
+from tests.support.cluster import broken_scontrol
 from tests.support.task import results_of, succeeded, weights_of
 from tests.support.waiting import wait_for, wait_for_step
 
@@ -81,7 +82,7 @@ def test_the_user_signal_preempts_and_scancel_is_final_under_each_way_of_trackin
     assert cluster.job_processes() == []
 
 
-def test_time_limits_with_progress_never_use_up_the_attempts(task, start_cluster):
+def test_time_limits_with_progress_never_use_up_the_attempts(task, start_cluster, tmp_path):
     cluster, run, brake = start_cluster(), task.run(), task.folder / "brake"
     with (task.folder / "reward.py").open("a") as reward:
         reward.write(
@@ -90,6 +91,8 @@ def test_time_limits_with_progress_never_use_up_the_attempts(task, start_cluster
     brake.touch()
     settings = (f"reward.function={task.folder}/reward.py:braked", "reward.workers=1", "trainer.steps=50")
     limits = ("resources.time=2", "slurm.warning_seconds=60", "max_fruitless_attempts=1")
+    # As in a container, only the host has a Slurm client that works.
+    limits += (f"env.PATH={broken_scontrol(tmp_path)}",)
     succeeded(cluster.runner("submit", task.job_file, *settings, *limits))
     wait_for(lambda: causes(run)[:2] == ["time limit"] * 2, "two time limits")
     brake.unlink()
@@ -118,10 +121,7 @@ def test_a_crash_loop_ends_and_shows_the_first_real_error(task, start_cluster):
 
 def test_where_the_job_cannot_come_back_it_is_interrupted_and_resume_goes_on(task, start_cluster, tmp_path):
     cluster, run = start_cluster(), task.run()
-    broken = tmp_path / "bin" / "scontrol"
-    broken.parent.mkdir()
-    broken.write_text("#!/bin/sh\necho 'scontrol: not allowed on compute nodes' >&2\nexit 1\n")
-    broken.chmod(0o755)
+    broken = broken_scontrol(tmp_path)
 
     def assert_interrupted(*words):
         cluster.wait_until_idle()
@@ -130,7 +130,7 @@ def test_where_the_job_cannot_come_back_it_is_interrupted_and_resume_goes_on(tas
         assert all(word in status["reason"] for word in (*words, f"python -m runner resume {run.path}"))
         assert run.saved_step() == status["step"] > 0
 
-    succeeded(cluster.runner("submit", task.job_file, *SLOW, "trainer.steps=1000", f"setup=PATH={broken.parent}:$PATH"))
+    succeeded(cluster.runner("submit", task.job_file, *SLOW, "trainer.steps=1000", f"setup=PATH={broken}:$PATH"))
     wait_for_work(run, 1)
     cluster.shell("scancel", f"--signal={int(signal.SIGUSR2)}", cluster.status(run)["job_id"])
     assert_interrupted("not allowed on compute nodes")

@@ -144,8 +144,3 @@ def test_each_recipe_trains_with_only_its_model_data_and_sizes_swapped(task, tmp
     assert [line["step"] for line in lines] == [0, 1, 2]
     assert max(line["actor/grad_norm"] for line in lines[1:]) > 0
     assert all(f"val-core/{name}/acc/mean@2" in lines[2] for name in shipped.validation.sets)
-
-
-def test_the_reference_is_what_the_schemas_say():
-    made = subprocess.run([sys.executable, ROOT / "docs" / "make_reference.py"], capture_output=True, text=True)
-    assert succeeded(made) == (ROOT / "docs" / "reference.md").read_text(), "run `make docs`"

@@ -12,6 +12,15 @@ from tests.support.waiting import wait_for
 SCRIPT = str(Path(__file__).with_name("slurm-cluster"))
 
 
+def broken_scontrol(parent):
+    """A folder for PATH."""
+    program = parent / "bin" / "scontrol"
+    program.parent.mkdir()
+    program.write_text("#!/bin/sh\necho 'scontrol: not allowed on compute nodes' >&2\nexit 1\n")
+    program.chmod(0o755)
+    return program.parent
+
+
 @dataclass(frozen=True)
 class Cluster:
     folder: Path

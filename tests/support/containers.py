@@ -4,7 +4,8 @@ import os
 import zipfile
 from pathlib import Path
 
-FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "baton-tests", "container")
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "baton-tests")
+FOLDER = CACHE / "container"
 IMAGE = FOLDER / "cpu.sif"
 APPTAINER_BIN = FOLDER / "apptainer" / "bin"
 

@@ -12,7 +12,7 @@ from trainer.config import load_config
 from trainer.episodes import open_environments
 from trainer.inputs import load_data
 from trainer.rollout.tools.toolbox import describe_tools
-from trainer.types import Score
+from trainer.score import Score
 
 END = "<|im_end|>"
 _CORPUS = 'system user assistant tool\n\n\n <tool_response> {"name": "add", "arguments": {"a": 1}} the sum is. \n\n'

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from tests.support.task import metrics_of, read_lines
-from trainer.types import Group, Score, Trajectory
+from trainer.score import Score
+from trainer.types import Group, Trajectory
 from trainer.validation import majority_accuracy, pass_at, validation_metrics
 
 

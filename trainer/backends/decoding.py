@@ -138,7 +138,7 @@ class Decoder:
         return new
 
     def _extend(self, rows: Sequence[Row], hidden: Tensor) -> None:
-        logits = self._lm.get_output_embeddings()(hidden).float()
+        logits = self._lm.get_output_embeddings()(hidden)
         seeds = [derive_seed(row.request.seed, row.length) for row in rows]
         token_ids, log_probs = draw(logits, [row.request.sampling for row in rows], seeds)
         for row, token_id, log_prob in zip(rows, token_ids, log_probs, strict=True):

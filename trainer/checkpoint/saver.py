@@ -1,7 +1,6 @@
 """Writes checkpoints in the background, when they are due."""
 
 import asyncio
-import hashlib
 import os
 import shutil
 import tempfile
@@ -34,7 +33,7 @@ class Saver:
     ) -> None:
         self.newest = newest
         self._config, self._staging, self._models, self._dtype = config, staging, models, dtype
-        self._saved_state = _digest(start)
+        self._saved_state = encode_progress(start).digest
         self._saved_at = time.monotonic()
         self._writing: asyncio.Task[None] | None = None
 
@@ -54,7 +53,7 @@ class Saver:
     async def save(self, progress: Progress, scores: Metrics | None = None) -> None:
         """Returns once everything is copied. Where a checkpoint has these weights, the new one only names it."""
         await self.flush()
-        if (state := _digest(progress)) == self._saved_state:
+        if (state := encode_progress(progress)).digest == self._saved_state:
             return
         name, known = self._next_name(progress), self.newest.manifest if self.newest else None
         is_known = progress.updates == (known.updates if known else 0)
@@ -64,8 +63,8 @@ class Saver:
         self._staging.require_ownership()
         if not is_known:
             await self._models.begin_save(draft)
-        self._saved_state, self._saved_at = state, time.monotonic()
-        self._writing = asyncio.create_task(self._write(draft, manifest, encode_progress(progress)))
+        self._saved_state, self._saved_at = state.digest, time.monotonic()
+        self._writing = asyncio.create_task(self._write(draft, manifest, state.files))
 
     async def flush(self) -> None:
         """Waits for the checkpoint under way, and raises its failure."""
@@ -127,8 +126,3 @@ def _disk_fault(folder: Path) -> str | None:
     except OSError as error:
         return error.strerror
     return None
-
-
-def _digest(progress: Progress) -> bytes:
-    """Leaves out the timings, which change even where no work was done."""
-    return hashlib.sha256(b"".join(encode_progress(replace(progress, metrics={})).values())).digest()

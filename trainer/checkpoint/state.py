@@ -1,15 +1,17 @@
 """`Progress` as JSON and safetensors, so that reading it can run no code."""
 
 import dataclasses
+import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
 from trainer.progress import Batch, PoolState, Progress
-from trainer.types import Group, Sample, Score, Trajectory
+from trainer.score import Score
+from trainer.types import Group, Sample, Trajectory
 
 STRUCTURE = "state.json"
 ARRAYS = "state.safetensors"
@@ -20,8 +22,14 @@ _CLASSES: dict[str, Any] = {
 }
 
 
-def encode_progress(progress: Progress) -> dict[str, bytes]:
-    """The contents of each file. All arrays of a type go end to end, and each is known by its span."""
+class Encoded(NamedTuple):
+    files: dict[str, bytes]
+    digest: bytes
+    """Leaves out the timings, which change even where no work was done."""
+
+
+def encode_progress(progress: Progress) -> Encoded:
+    """All arrays of a type go end to end, and each is known by its span."""
     arrays: dict[str, list[Any]] = {}
     sizes: dict[str, int] = {}
     spans: dict[int, list[Any]] = {}
@@ -43,9 +51,11 @@ def encode_progress(progress: Progress) -> dict[str, bytes]:
             return [encode(item) for item in value]
         return {"dict": value} if isinstance(value, dict) else value
 
-    structure = json.dumps(encode(progress)).encode()
-    joined = {kind: np.concatenate(parts) for kind, parts in arrays.items()}
-    return {STRUCTURE: structure, ARRAYS: safetensors.numpy.save(joined)}
+    structure = encode(progress)
+    joined = safetensors.numpy.save({kind: np.concatenate(parts) for kind, parts in arrays.items()})
+    digest = hashlib.sha256(joined)
+    digest.update(json.dumps(structure[Progress.__name__] | {"metrics": None}).encode())
+    return Encoded({STRUCTURE: json.dumps(structure).encode(), ARRAYS: joined}, digest.digest())
 
 
 def read_progress(folder: Path) -> Progress:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from trainer.config.schema import NO_REWARD, Config
+from trainer.config.schema import Config
+from trainer.score import NO_REWARD
 
 _UNUSED_WITH_DEMONSTRATIONS = (
     *("trainer.mode", "rollout.samples_per_prompt", "rollout.temperature", "reward.overlong_buffer_tokens"),

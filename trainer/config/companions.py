@@ -1,10 +1,10 @@
 """The keys of the models that run beside the policy: a critic, a reward model and teachers."""
 
-from typing import Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from trainer.config.fields import ModelReference, Named, Section
+from trainer.config.fields import ModelReference, Named, Section, text_as
 
 
 class Companion(Section):
@@ -34,7 +34,7 @@ class RewardModelConfig(Companion):
 
 class DistillationConfig(Section):
     teacher: Companion = Companion()
-    by_source: Named[Companion] = Field(default_factory=dict)
+    by_source: Named[Annotated[Companion, text_as("path")]] = Field(default_factory=dict)
     """Another teacher for the rows of a `data_source`."""
     loss: Literal["reverse_kl", "forward_kl"] = "reverse_kl"
     """`reverse_kl` is taken on the sampled tokens, and `forward_kl` on the teacher's likeliest."""
@@ -44,13 +44,6 @@ class DistillationConfig(Section):
     """The weight of the divergence."""
     task_weight: NonNegativeFloat = 0.0
     """The weight of the reward's advantages beside it. At 0 the reward is only logged."""
-
-    @field_validator("by_source", mode="before")
-    @classmethod
-    def _bare_paths(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        return {key: {"path": item} if isinstance(item, str) else item for key, item in value.items()}
 
     @property
     def teachers(self) -> dict[str, Companion]:

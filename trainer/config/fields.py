@@ -109,6 +109,11 @@ def _script(value: Any) -> str:
     return str(resolve_path(value))
 
 
+def text_as(key: str) -> BeforeValidator:
+    """For a section that may be written as the value of its main key alone."""
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
 def _one_or_many(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 

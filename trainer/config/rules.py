@@ -9,7 +9,8 @@ from typing import Any
 from trainer.config.combinations import combination_conditions, combination_faults
 from trainer.config.episodes import episode_faults
 from trainer.config.layers import suggest
-from trainer.config.schema import NO_REWARD, SUPERVISED, Config, RewardConfig
+from trainer.config.schema import SUPERVISED, Config, RewardConfig
+from trainer.score import MATH, NO_REWARD
 from trainer.user_code import names_a_file
 
 Fault = tuple[str, str]
@@ -18,7 +19,7 @@ Fault = tuple[str, str]
 GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_plus_plus_baseline")
 ADVANTAGES = (*GROUP_ADVANTAGES, "reinforce_plus_plus", "remax")
 LOSSES = ("ppo_clip", "gspo", "cispo", "clip_cov", "kl_cov")
-REWARDS = ("math", NO_REWARD)
+REWARDS = (MATH, NO_REWARD)
 
 OWNED_VLLM_KEYS = {
     "model": "set model.path",

@@ -15,9 +15,10 @@ from trainer.config.fields import (
     Named,
     Options,
     Section,
+    text_as,
 )
 
-NO_REWARD, SUPERVISED = "none", "supervised"
+SUPERVISED = "supervised"
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 DataFiles = Annotated[Many[DataReference], Field(min_length=1)]
@@ -74,7 +75,7 @@ class RewardFunction(Section):
 
 
 class RewardConfig(RewardFunction):
-    by_source: Named[RewardFunction] = Field(default_factory=dict)
+    by_source: Named[Annotated[RewardFunction, text_as("function")]] = Field(default_factory=dict)
     """Another function for the rows of a `data_source`."""
     model: RewardModelConfig = RewardModelConfig()
     overlong_buffer_tokens: NonNegativeInt = 0
@@ -89,13 +90,6 @@ class RewardConfig(RewardFunction):
     """The limit on the memory of one grading process."""
     timeout_score: float | None = None
     """The score of a response that passes a limit; by default `math`'s wrong score, and else 0."""
-
-    @field_validator("by_source", mode="before")
-    @classmethod
-    def _bare_functions(cls, value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value
-        return {key: {"function": item} if isinstance(item, str) else item for key, item in value.items()}
 
 
 class RolloutConfig(Section):

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from trainer.config import Config
-from trainer.config.schema import NO_REWARD
 from trainer.data import load_tokenizer
 from trainer.data.chat import RENDER_ERRORS
 from trainer.errors import RewardError
 from trainer.learner.ranks import Ranks
 from trainer.model_files import ModelFiles
+from trainer.score import NO_REWARD, Score
 from trainer.stop import StopRequest
-from trainer.types import Group, Ints, Prompt, Sample, Score
+from trainer.types import Group, Ints, Prompt, Sample
 
 SCORE, WAS_CUT = "reward_model", "reward_model_cut"
 

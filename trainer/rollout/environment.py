@@ -6,7 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from trainer.types import Prompt, Score, Trajectory
+from trainer.score import Score
+from trainer.types import Prompt, Trajectory
 
 Generate = Callable[[Trajectory], Awaitable[Trajectory]]
 """Lets the policy take its turn, unless the trajectory has a `finish`. Interrupts and new weights don't show."""
@@ -38,17 +39,30 @@ class OverlongPenalty:
 
 
 @dataclass(frozen=True)
+class Penalized:
+    """Another environment, whose scores get a penalty by their length."""
+
+    plain: Environment
+    penalty: OverlongPenalty
+
+    async def __call__(self, prompt: Prompt, generate: Generate) -> Trajectory:
+        episode = await self.plain(prompt, generate)
+        return replace(episode, score=replace(episode.verdict, penalty=self.penalty(episode.response_length)))
+
+    def can_resume(self, prompt: Prompt) -> bool:
+        return self.plain.can_resume(prompt)
+
+
+@dataclass(frozen=True)
 class SingleTurn:
     """One response, graded as text."""
 
     decode: Callable[[Trajectory], str]
     grade: Callable[[str, Prompt], Awaitable[Score]]
-    penalty: Callable[[int], float] = lambda response_tokens: 0.0
 
     async def __call__(self, prompt: Prompt, generate: Generate) -> Trajectory:
         trajectory = await generate(Trajectory.start(prompt.token_ids))
-        score = await self.grade(self.decode(trajectory), prompt)
-        return replace(trajectory, score=replace(score, penalty=self.penalty(trajectory.response_length)))
+        return replace(trajectory, score=await self.grade(self.decode(trajectory), prompt))
 
     def can_resume(self, prompt: Prompt) -> bool:
         return True

@@ -14,7 +14,8 @@ from trainer.data.dialogue import Dialogue
 from trainer.errors import BadInput, RewardError
 from trainer.rollout.environment import Generate
 from trainer.rollout.rewards.results import BadResult, to_score
-from trainer.types import Ints, Prompt, Score, Trajectory
+from trainer.score import Score
+from trainer.types import Ints, Prompt, Trajectory
 from trainer.user_code import load_function
 
 MAX_IDLE_ASKS = 1000
@@ -53,7 +54,6 @@ class OwnEnvironment:
     dialogue: Dialogue
     decode: Callable[[Ints], str]
     grade: Callable[[str, Prompt], Awaitable[Score]]
-    penalty: Callable[[int], float] = lambda response_tokens: 0.0
 
     async def __call__(self, prompt: Prompt, generate: Generate) -> Trajectory:
         talk = _Talk(self, prompt, generate)
@@ -68,9 +68,7 @@ class OwnEnvironment:
             raise RewardError(f"{subject}: {error!r}\n{traceback.format_exc()}") from None
         if not talk.turns:
             raise RewardError(f"{subject}: it returned before the model had a turn; call `await episode.ask()`")
-        trajectory = talk.so_far()
-        score = replace(score, penalty=self.penalty(trajectory.response_length))
-        return replace(trajectory, score=score, tally={"turn_limit": float(talk.hit_turn_limit)})
+        return replace(talk.so_far(), score=score, tally={"turn_limit": float(talk.hit_turn_limit)})
 
     def can_resume(self, prompt: Prompt) -> bool:
         """The function starts again in any case, and `_Talk` gives it the saved turns that still fit."""

@@ -5,7 +5,8 @@ import pytest
 from tests.trainer.rewards.harness import FUNCTIONS, config_for
 from trainer.config.schema import RewardConfig
 from trainer.errors import BadInput
-from trainer.rollout.rewards import check, check_rewards
+from trainer.rollout.rewards import check
+from trainer.rollout.rewards.check import check_rewards
 from trainer.user_code import MissingPackage
 
 

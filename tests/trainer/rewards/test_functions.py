@@ -8,7 +8,7 @@ import pytest
 
 from tests.trainer.rewards.harness import FUNCTIONS, prompt
 from trainer.errors import RewardError
-from trainer.types import Score
+from trainer.score import Score
 
 
 def test_a_function_gets_verls_keywords_and_its_kwargs(grader):

@@ -9,7 +9,7 @@ import pytest
 from tests.trainer.rewards.harness import FUNCTIONS, config_for, is_alive, prompt, with_grader
 from trainer.config.schema import RewardConfig
 from trainer.rollout.rewards.grader import worker_count
-from trainer.types import Score
+from trainer.score import Score
 
 
 def test_one_tower_of_powers_among_63_right_answers_is_one_time_out():

@@ -19,9 +19,10 @@ from trainer.rollout.pool import RolloutPool
 from trainer.rollout.recipe import Assignment, Pace, Recipe
 from trainer.rollout.replicas import Replicas
 from trainer.rollout.sampler import Completion, Receipt, Sampling
+from trainer.score import Score
 from trainer.seeds import derive_seed
 from trainer.stop import Heartbeat, StopRequest
-from trainer.types import Prompt, Score, Trajectory
+from trainer.types import Prompt, Trajectory
 from trainer.workers import ThreadWorker, create
 
 
@@ -125,7 +126,7 @@ def sample_batches(recipe, folder=None, pace_seed=0, stops=(), is_shared=False):
             try:
                 await attempt(progress, batches, stop, on_token)
             except Stopped:
-                for name, contents in encode_progress(progress).items():
+                for name, contents in encode_progress(progress).files.items():
                     (folder / name).write_bytes(contents)
                 progress = read_progress(folder)
         return batches, made[0]

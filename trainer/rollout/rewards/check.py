@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Mapping
 
-from trainer.config.schema import RewardConfig, RewardFunction
+from trainer.config.schema import RewardConfig
 from trainer.errors import BadInput, Faults
 from trainer.rollout.rewards.functions import built_in_options
 from trainer.rollout.rewards.process import running_worker
-from trainer.rollout.rewards.protocol import functions_by_key
+from trainer.rollout.rewards.protocol import Configured, functions_by_key
 from trainer.user_code import MissingPackage, names_a_file
 
 IMPORT_SECONDS = 120.0
@@ -37,6 +37,6 @@ def check_rewards(config: RewardConfig) -> None:
     faults.raise_any()
 
 
-async def _import_in_child(functions: Mapping[str, RewardFunction], memory_gb: float) -> None:
+async def _import_in_child(functions: Mapping[str, Configured], memory_gb: float) -> None:
     async with running_worker(functions, memory_gb, IMPORT_SECONDS):
         pass

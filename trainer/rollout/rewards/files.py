@@ -16,7 +16,8 @@ import numpy as np
 from trainer.config.schema import RewardConfig
 from trainer.errors import BadInput
 from trainer.rollout.rewards.grader import ASYNC_CALLS_PER_WORKER, Grader, worker_count
-from trainer.types import Prompt, Score
+from trainer.score import Score
+from trainer.types import Prompt
 
 _FAULTS_SHOWN = 10
 

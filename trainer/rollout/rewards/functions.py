@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.config.schema import NO_REWARD, RewardFunction
 from trainer.errors import BadInput
-from trainer.rollout.rewards.math_options import MATH, MathOptions
-from trainer.rollout.rewards.protocol import Call
+from trainer.rollout.rewards.math_options import MathOptions
+from trainer.rollout.rewards.protocol import Call, Configured
+from trainer.score import MATH, NO_REWARD
 from trainer.user_code import MissingPackage, load_function, names_a_file
 
 ROW_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -33,7 +33,7 @@ class BoundFunction:
         return self.function(**{name: row[name] for name in self.row_keywords}, **self.kwargs)
 
 
-def built_in_options(own: RewardFunction, key: str) -> MathOptions | None:
+def built_in_options(own: Configured, key: str) -> MathOptions | None:
     if own.function == NO_REWARD:
         if own.kwargs:
             raise BadInput(f"{key}.kwargs: {NO_REWARD} takes no options; remove them")
@@ -43,7 +43,7 @@ def built_in_options(own: RewardFunction, key: str) -> MathOptions | None:
     return MathOptions.from_kwargs(own.kwargs, key)
 
 
-def bind(own: RewardFunction, key: str) -> BoundFunction:
+def bind(own: Configured, key: str) -> BoundFunction:
     """Imports the function, so this is for a worker. `key` is its place in the config."""
     if not names_a_file(own.function):
         options = built_in_options(own, key)
@@ -76,7 +76,7 @@ def _takes(parameters: Collection[inspect.Parameter], name: str) -> bool:
     return name in _by_keyword(parameters) or any(one.kind is one.VAR_KEYWORD for one in parameters)
 
 
-def _signature_faults(parameters: Collection[inspect.Parameter], own: RewardFunction, key: str) -> Iterator[str]:
+def _signature_faults(parameters: Collection[inspect.Parameter], own: Configured, key: str) -> Iterator[str]:
     options = [name for name in _by_keyword(parameters) if name not in ROW_KEYWORDS]
     for name in own.kwargs:
         if name in ROW_KEYWORDS:

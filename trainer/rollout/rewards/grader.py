@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 
 from trainer.config.schema import RewardConfig
 from trainer.errors import RewardError
-from trainer.rollout.rewards.math_options import MATH, MathOptions
+from trainer.rollout.rewards.math_options import MathOptions
 from trainer.rollout.rewards.process import WorkerProcess, running_worker
 from trainer.rollout.rewards.protocol import Call, Failure, OverLimit, config_key, functions_by_key
-from trainer.types import Prompt, Score
+from trainer.score import MATH, Score
+from trainer.types import Prompt
 
 ASYNC_CALLS_PER_WORKER = 32
 MAX_DEFAULT_WORKERS = 16

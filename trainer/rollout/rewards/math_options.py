@@ -10,8 +10,7 @@ from typing import Any
 
 from trainer.errors import BadInput
 from trainer.rollout.rewards.answers import ANSWER_FORMATS
-
-MATH = "math"
+from trainer.score import MATH
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,12 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.config.schema import RewardFunction
 from trainer.errors import BadInput
+from trainer.processes import STOP_SIGNALS
 from trainer.rollout.rewards import keeper
 from trainer.rollout.rewards.protocol import (
-    STOP_SIGNALS,
     Call,
+    Configured,
     Failure,
     Loaded,
     Outcome,
@@ -43,7 +43,7 @@ class WorkerProcess:
 
     def __init__(
         self,
-        functions: Mapping[str, RewardFunction],
+        functions: Mapping[str, Configured],
         async_keys: frozenset[str],
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
@@ -97,7 +97,7 @@ class WorkerProcess:
 
 @contextlib.asynccontextmanager
 async def running_worker(
-    functions: Mapping[str, RewardFunction], memory_gb: float, start_seconds: float
+    functions: Mapping[str, Configured], memory_gb: float, start_seconds: float
 ) -> AsyncIterator[WorkerProcess]:
     """Raises BadInput if the functions can't be used. Leaving kills the worker and all that it started."""
     async with contextlib.AsyncExitStack() as stack:

@@ -3,18 +3,18 @@
 The controller sends its reward functions and gets `Loaded`. Then each `Call` gets one `Reply`, in any order.
 """
 
+from __future__ import annotations
+
 import asyncio
 import pickle
-import signal
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trainer.config.schema import RewardConfig, RewardFunction
 from trainer.errors import BadInput
-from trainer.types import Score
+from trainer.score import Score
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT)
-"""These ask a run to stop. They may reach all its processes, and only the controller must heed them."""
+if TYPE_CHECKING:
+    from trainer.config.schema import RewardConfig
 
 _LENGTH_BYTES = 8
 _EXCERPT_CHARACTERS = 300
@@ -25,8 +25,17 @@ def config_key(config: RewardConfig, data_source: str) -> str:
     return f"reward.by_source.{data_source}" if data_source in config.by_source else "reward"
 
 
-def functions_by_key(config: RewardConfig) -> dict[str, RewardFunction]:
-    return {"reward": config, **{config_key(config, source): own for source, own in config.by_source.items()}}
+def functions_by_key(config: RewardConfig) -> dict[str, Configured]:
+    named = {"reward": config, **{config_key(config, source): own for source, own in config.by_source.items()}}
+    return {key: Configured(own.function, own.kwargs) for key, own in named.items()}
+
+
+@dataclass(frozen=True)
+class Configured:
+    """A function as the config names it. Without the config's own classes, a worker starts much sooner."""
+
+    function: str
+    kwargs: dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Set
 from decimal import Decimal
 from typing import Any
 
-from trainer.types import Score
+from trainer.score import Score
 
 
 class BadResult(Exception):

@@ -14,12 +14,12 @@ import traceback
 from collections.abc import Mapping
 from pathlib import Path
 
-from trainer.config.schema import RewardFunction
 from trainer.errors import BadInput
+from trainer.processes import STOP_SIGNALS
 from trainer.rollout.rewards.functions import BoundFunction, bind
 from trainer.rollout.rewards.protocol import (
-    STOP_SIGNALS,
     Call,
+    Configured,
     Failure,
     Loaded,
     Outcome,
@@ -72,7 +72,7 @@ def _heed_terminate() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
-def _load(configured: Mapping[str, RewardFunction]) -> tuple[dict[str, BoundFunction], tuple[BadInput, ...]]:
+def _load(configured: Mapping[str, Configured]) -> tuple[dict[str, BoundFunction], tuple[BadInput, ...]]:
     functions, errors = {}, []
     for key, own in configured.items():
         try:

@@ -13,7 +13,8 @@ from trainer.data.dialogue import Dialogue
 from trainer.rollout.environment import Generate
 from trainer.rollout.tools.calls import Call, Parser
 from trainer.rollout.tools.tool import EXCEPTION, TIMEOUT, TOO_MANY, UNKNOWN, CallFailed, Session, Tool
-from trainer.types import Ints, Prompt, Score, Trajectory
+from trainer.score import Score
+from trainer.types import Ints, Prompt, Trajectory
 
 CALLS, ERRORS, REWARD, SECONDS, AT_LIMIT = "tool_calls", "tool_errors", "tool_reward", "tool_seconds", "turn_limit"
 """Keys of a trajectory's tally. The others are `tool_errors/KIND`, and `tools/NAME/...` for each tool."""
@@ -35,7 +36,6 @@ class ToolCalling:
     dialogue: Dialogue
     decode: Callable[[Ints], str]
     grade: Callable[[str, Prompt], Awaitable[Score]]
-    penalty: Callable[[int], float] = lambda response_tokens: 0.0
     warned: set[tuple[str, str]] = field(default_factory=set)
 
     async def __call__(self, prompt: Prompt, generate: Generate) -> Trajectory:
@@ -58,12 +58,7 @@ class ToolCalling:
         is_whole = self.options.graded_text == "transcript"
         graded = trajectory.response_ids if is_whole else trajectory.token_ids[start:end]
         answer = await self.grade(self.decode(graded), prompt)
-        score = replace(
-            answer,
-            value=answer.value + tally[REWARD],
-            fields={**answer.fields, "acc": answer.accuracy},
-            penalty=self.penalty(trajectory.response_length),
-        )
+        score = replace(answer, value=answer.value + tally[REWARD], fields={**answer.fields, "acc": answer.accuracy})
         return replace(trajectory, score=score, tally=dict(tally))
 
     def can_resume(self, prompt: Prompt) -> bool:

@@ -1,0 +1,121 @@
+"""`make soak`: a sweep on the private cluster under random preemptions, node losses and kills."""
+
+import contextlib
+import json
+import os
+import random
+import time
+from collections import Counter
+
+import psutil
+import pytest
+
+from runner.attempts import read_attempts
+from tests.support.task import results_of, succeeded, weights_of
+
+FAULTS, SEED = int(os.environ.get("SOAK_FAULTS", 50)), int(os.environ.get("SOAK_SEED", 0))
+STEPS_A_ROUND = 40
+VARIANTS = {
+    "plain": {},
+    "filtered": {"algorithm.dynamic_sampling": True, "algorithm.max_filtered_batches": 1000},
+    "two-nodes": {"resources.nodes": 2},
+}
+SETTINGS = (
+    *("trainer.prompts_per_update=2", "optim.lr=1e-4", "checkpoint.every_steps=3", "max_fruitless_attempts=1000"),
+    f"sweep.variants={json.dumps(VARIANTS)}",
+)
+REWARD = """
+import os
+import time
+
+
+def compute_score(solution_str):
+    time.sleep(0.1 * os.path.exists({brake!r}))
+    digits = sum(character.isdigit() for character in solution_str)
+    return {{"score": digits / 8, "acc": digits % 2}}
+"""
+
+
+def preempt(cluster, run, dice):
+    grace, node = dice.choice([0, 20]), dice.choice(read_attempts(run)[-1].nodes)
+    cluster.shell("scontrol", "update", "partition=low", f"GraceTime={grace}")
+    cluster.shell("sbatch", "--partition=high", f"--nodelist={node}", "--exclusive", "-o/dev/null", "--wrap=true")
+    return f"preemption with {grace} s of grace"
+
+
+def requeue(cluster, run, dice):
+    cluster.shell("sh", "-c", f"scontrol requeue {read_attempts(run)[-1].job_id} || true")
+    return "requeue"
+
+
+def lose_node(cluster, run, dice):
+    node = dice.choice(read_attempts(run)[-1].nodes)
+    cluster.control("kill-node", node.removeprefix("n"))
+    while "down" not in cluster.shell("sinfo", "--noheader", f"--nodes={node}"):
+        time.sleep(1)
+    cluster.control("start-node", node.removeprefix("n"))
+    return "node loss"
+
+
+def kill(cluster, run, dice):
+    """One process of the job beneath its supervisors: the node's, the trainer, a worker, a grader or one of Ray's."""
+    everything = psutil.Process(int((cluster.folder / "outer.pid").read_text())).children(recursive=True)
+    own = []
+    for process in everything:
+        with contextlib.suppress(psutil.Error):
+            if process.cwd() == str(run.path) and "submitit" not in " ".join(process.cmdline()):
+                own.append(process)
+    with contextlib.suppress(psutil.NoSuchProcess, IndexError):
+        dice.choice(own).kill()
+        return "kill"
+
+
+def is_at_work(run, in_start_up):
+    """Most faults wait for a step, so that they fall all over a run and not only into its starts."""
+    attempts = read_attempts(run)
+    if not attempts or attempts[-1].ended or run.attempt(len(attempts)).stop_file.exists():
+        return False
+    log = run.attempt(len(attempts)).path / "node-0.log"
+    return in_start_up or (log.exists() and "  reward " in log.read_text())
+
+
+def torment(cluster, runs, steps, dice, faults):
+    """Until there have been enough faults, or the sweep has finished. No attempt is aimed at twice."""
+    hit, in_start_up = set(), False
+    while faults.total() < FAULTS and any(run.exported_step() != steps for run in runs):
+        time.sleep(dice.uniform(0.5, 3))
+        ready = [run for run in runs if is_at_work(run, in_start_up) and (run, len(run.attempts())) not in hit]
+        if not ready:
+            assert not any(own.outcome in ("failed", "interrupted") for run in runs for own in read_attempts(run))
+            continue
+        run = dice.choice(ready)
+        attempt, fault = len(run.attempts()), dice.choices([preempt, requeue, lose_node, kill], [3, 2, 1, 5])[0]
+        if kind := fault(cluster, run, dice):
+            faults[kind] += 1
+            print(f"{time.strftime('%X')} {faults.total()}: {kind}, attempt {attempt} of {run.path.name}", flush=True)
+            # Ray bears the loss of some of its processes, so after a kill the attempt may go on.
+            hit |= set() if fault is kill else {(run, attempt)}
+            in_start_up = dice.random() < 0.2
+
+
+@pytest.mark.slurm
+def test_every_point_finishes_as_if_nothing_had_happened(task, start_cluster):
+    cluster, dice, brake = start_cluster(), random.Random(SEED), task.folder / "brake"
+    (task.folder / "reward.py").write_text(REWARD.format(brake=str(brake)))
+    runs, faults, steps = [task.run(f"tiny/{name}") for name in VARIANTS], Counter(), 0
+    while faults.total() < FAULTS:
+        steps += STEPS_A_ROUND
+        brake.touch()
+        succeeded(cluster.runner("submit", task.job_file, *SETTINGS, f"trainer.steps={steps}"))
+        torment(cluster, runs, steps, dice, faults)
+        brake.unlink()
+        cluster.wait_until_idle(1800)
+    print(f"{dict(faults)}; attempts by cause: {dict(Counter(a.cause for run in runs for a in read_attempts(run)))}")
+
+    assert [run.exported_step() for run in runs] == [steps] * len(runs)
+    assert cluster.job_processes() == []
+    succeeded(cluster.runner("submit", task.job_file, *SETTINGS, f"trainer.steps={steps}", "name=unbroken", "--wait"))
+    for run in runs:
+        unbroken = task.run(f"unbroken/{run.path.name}")
+        assert weights_of(run) == weights_of(unbroken) and results_of(run) == results_of(unbroken), run.path.name
+    print(f"All {len(runs)} points end at step {steps} with the weights and metrics of unbroken runs.")
