@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,17 +17,13 @@ from trainer.config import Config
 from trainer.data.tool_choice import ToolSpec
 from trainer.errors import BadInput
 from trainer.rollout.own_environment import load_environment
-from trainer.rollout.rewards import check_rewards
+from trainer.rollout.rewards.check import check_rewards
 from trainer.rollout.tools.servers import NoAnswer
 from trainer.rollout.tools.toolbox import describe_tools
 from trainer.sources import replace_sources
 from trainer.user_code import CODE_PATH_VARIABLE, MissingPackage, load_function, names_a_file
 
 log = logging.getLogger(__name__)
-
-
-def is_same_python(plan: Plan) -> bool:
-    return plan.node_python == sys.executable and not plan.job.setup and "PYTHONPATH" not in plan.job.env
 
 
 def check_functions(plan: Plan, code: UserCode, software: Software) -> None:
@@ -46,7 +41,7 @@ def check_tools(plan: Plan, code: UserCode, software: Software) -> dict[str, Too
         try:
             return describe_tools(config.episode)
         except NoAnswer as error:
-            is_as_on_node = is_same_python(plan) and not (plan.job.requirements and software.packages is None)
+            is_as_on_node = plan.runs_this_python and not (plan.job.requirements and software.packages is None)
             if is_as_on_node and not error.is_remote:
                 raise
             log.warning("%s. The first node must be able to.", "; ".join(error.faults))
@@ -62,7 +57,7 @@ def _frozen(plan: Plan, code: UserCode, software: Software) -> Iterator[Config]:
         config = replace_sources(
             plan.config, lambda kind, key, own: code.moved_reference(own, frozen) if kind == "code" else own
         )
-        is_same = is_same_python(plan)
+        is_same = plan.runs_this_python
         search = [*code.import_path(frozen), *([software.packages] if software.packages and is_same else [])]
         # A container's variables are not meant for this machine's Python.
         env = {name: value for name, value in plan.job.env.items() if not (plan.image and name in SEARCH_PATHS)}

@@ -1,5 +1,6 @@
 """Whether the job or process that carries a run is still there."""
 
+import os
 import socket
 import subprocess
 import time
@@ -14,7 +15,7 @@ from runner.scheduler import parse_seconds
 from trainer.run_folder import RunFolder
 
 SQUEUE_SECONDS = 60
-PULSE_SECONDS = 120
+MAX_SILENT_SECONDS = 120
 """A supervisor whose pulse is older than this is taken for dead. NFS may show a file's time a minute late."""
 
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
@@ -43,6 +44,12 @@ Queue = dict[str, QueueEntry] | None
 """By job id. None if Slurm doesn't answer."""
 
 
+def run_unfiltered(command: list[str], timeout_seconds: float | None = None) -> "subprocess.CompletedProcess[str]":
+    """Without the shell's defaults for that command: one such as SQUEUE_PARTITION would hide jobs that it names."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(f"{command[0].upper()}_")}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout_seconds)
+
+
 def ask_slurm(submissions: Iterable[Submission]) -> Queue:
     """One question, however many there are. `sacct` is never needed, since many sites have none."""
     ids = sorted({own.job_id.partition("_")[0] for own in submissions if own.job_id and not own.is_local})
@@ -50,7 +57,7 @@ def ask_slurm(submissions: Iterable[Submission]) -> Queue:
         return {}
     flags = ["--noheader", "--all", "--array", "--states=all", "--format=%i|%T|%L|%r", f"--jobs={','.join(ids)}"]
     try:
-        reply = subprocess.run(["squeue", *flags], capture_output=True, text=True, timeout=SQUEUE_SECONDS)
+        reply = run_unfiltered(["squeue", *flags], SQUEUE_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
         return None
     if reply.returncode:
@@ -74,7 +81,7 @@ def queue_entry(run: RunFolder, submission: Submission, queue: Queue) -> QueueEn
         return QueueEntry("RUNNING") if _is_alive(int(submission.job_id), submission.time) else GONE
     attempts = len(run.attempts())
     silence = silent_seconds(run, attempts) if attempts >= submission.first_attempt else None
-    if silence is not None and silence < PULSE_SECONDS:
+    if silence is not None and silence < MAX_SILENT_SECONDS:
         return QueueEntry("RUNNING")
     return GONE if submission.is_local else UNKNOWN
 
