@@ -1,6 +1,7 @@
 """Runs RL post-training as batch jobs on Slurm, or on this machine where there is none."""
 
 import gc
+import io
 import logging
 import os
 import sys
@@ -33,6 +34,9 @@ def main() -> None:
         logging.getLogger(package).propagate = False
     # A large sweep makes millions of small objects that all stay, and the collector would keep going through them.
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A prompt may hold letters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except BadInput as error:

@@ -65,13 +65,13 @@ class Faults:
     """Gathers the faults of independent checks, so that the user sees them all at once."""
 
     def __init__(self) -> None:
-        self._found: list[str] = []
+        self._found: dict[str, None] = {}
 
     def __bool__(self) -> bool:
         return bool(self._found)
 
     def add(self, *faults: str) -> None:
-        self._found.extend(fault for fault in faults if fault not in self._found)
+        self._found.update(dict.fromkeys(faults))
 
     @contextlib.contextmanager
     def gather(self) -> Iterator[None]:

@@ -55,7 +55,7 @@ def main():
     # Between the last step's two updates.
     stopped = run_module(*submit, "name=stopped", env={"STOP_AT_CALL": "3"}, cwd=WORK)
     assert "interrupted" in stopped.stderr, stopped.stderr
-    private = ("frozen", "logs", "submission.json", "__pycache__")
+    private = ("frozen", "logs", "__pycache__")
     shutil.copytree(WORK, target, ignore=shutil.ignore_patterns(*private))
     shutil.rmtree(WORK)
 

@@ -9,7 +9,7 @@ import pytest
 
 from runner.checks import check_plan
 from runner.plan import make_plan
-from tests.support.task import ROOT, succeeded
+from tests.support.task import ROOT, run_module, succeeded
 from trainer.errors import BadInput
 
 COMMIT = "0" * 40
@@ -100,3 +100,9 @@ def test_an_output_that_is_a_link_to_nowhere_is_refused(task):
     (task.folder / "runs").symlink_to(task.folder / "unmounted")
     with pytest.raises(BadInput, match="runs is no folder that you may write in"):
         check(task)
+
+
+def test_a_prompt_that_the_terminal_cannot_show_is_printed_with_escapes(task):
+    (task.folder / "train.jsonl").write_text('{"question": "1+1=?", "answer": 2, "data_source": "gr\\u00f6\\u00dfe"}\n')
+    printed = succeeded(run_module("runner", "check", task.job_file, env={"PYTHONIOENCODING": "ascii", "PATH": ""}))
+    assert r"gr\xf6\xdfe" in printed
