@@ -48,7 +48,8 @@ lint: .venv/dev.installed
 	$(BIN)/lint-imports --no-logo
 
 # Needs root. Installs Slurm, and vLLM with kernels for a CPU.
-test-deps: .venv/dev.installed .venv/cuda.installed
+test-deps: .venv/dev.installed
+	$(MAKE) .venv/cuda.installed
 	tests/support/install-test-deps .venv
 
 docs: .venv/dev.installed

@@ -27,6 +27,11 @@ def lacking(suite):
     return None if has_kernels else "needs vLLM with CPU kernels (make test-deps)"
 
 
+def pytest_configure():
+    # The hub's client reads this as the tests are collected.
+    os.environ["HF_HUB_OFFLINE"] = "1"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """The longest go first. A file's tests share engines and so a worker, but each Slurm test has its own cluster."""
@@ -58,7 +63,6 @@ def pytest_runtest_makereport(item, call):
 def private_environment():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BATON_SITE", os.devnull)
-        patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("PYTHONPATH", str(ROOT))
         # Tiny models gain nothing from threads, and a result's last bits depend on their number.
         patch.setenv("OMP_NUM_THREADS", "1")

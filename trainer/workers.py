@@ -53,9 +53,8 @@ class Host:
 
 
 class Worker(Protocol):
-    @property
-    def label(self) -> str:
-        """Its role and its node."""
+    label: str
+    """Its role and its node."""
 
     def submit(self, name: str, method: str | Callable[..., Any], *arguments: Any) -> Future[Any]:
         """`Host.run`, from any thread."""

@@ -24,6 +24,7 @@ def receive(platform, bucket):
     return received.checksums
 
 
+@pytest.mark.slow
 def test_another_process_reads_each_filling_of_the_shared_buffer(platform):
     device, replies = platform.claim(0), []
     # The new process must find `receive`, whatever name pytest gave this module.

@@ -90,6 +90,7 @@ def test_a_job_starts_only_on_npus_that_are_surely_its_own(monkeypatch, found, m
         require_devices(npu, 4, "n1")
 
 
+@pytest.mark.slow
 def test_check_estimates_a_devices_memory_and_warns_where_it_is_too_small(task):
     def check(*overrides):
         result = run_module(

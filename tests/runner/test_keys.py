@@ -10,8 +10,9 @@ import pytest
 
 from runner.attempts import Attempt, AttemptFiles, record_attempt
 from runner.child import Child, Start
+from runner.executors import queue
 from runner.launch import Submission
-from runner.make_launch import make_launch, queue
+from runner.make_launch import make_launch
 from runner.node import Node
 from runner.plan import Layers, make_plan
 from runner.status import read_statuses

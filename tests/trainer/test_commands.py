@@ -133,6 +133,7 @@ def test_eval_and_export_take_any_checkpoint(task, tmp_path):
     assert missing.returncode == 2 and "it has steps 2, 4" in missing.stderr
 
 
+@pytest.mark.slow
 def test_grade_prints_a_line_for_each_response(tmp_path):
     file = tmp_path / "responses.jsonl"
     file.write_text(

@@ -32,6 +32,7 @@ def assert_learns(run, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_the_reward_rises_on_a_shared_device(task, mode):
     run = task.train(f"trainer.mode={mode}", "rollout.max_concurrent_responses=24", *LEARNING)
     assert_learns(run, mode)
@@ -54,9 +55,10 @@ def test_the_reward_rises_with_vllm_on_a_device_of_its_own(task, mode):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     ("owner", "method", "call"),
-    [(Decoder, "advance", 12), pytest.param(FsdpEngine, "step", 3, marks=pytest.mark.slow)],
+    [(Decoder, "advance", 12), (FsdpEngine, "step", 3)],
     ids=["sampling", "training"],
 )
+@pytest.mark.slow
 def test_stops_lose_no_prompt_and_never_break_the_bound(task, mode, owner, method, call):
     """With dynamic sampling, under which only the even rows pass."""
     (task.folder / "even.py").write_text(

@@ -65,6 +65,7 @@ def test_loss_and_gradient_are_transformers_own_and_no_sampler_starts(task, mark
     assert line["actor/grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_it_teaches_what_validation_then_samples_and_stops_change_nothing(task):
     write_rows(task, [{"question": f"{n}+{n}=?", "response": "12345678"} for n in range(10)])
     settings = (*SUPERVISED, task.validation, "validation.every_steps=6", "trainer.steps=12", "optim.lr=1e-2")

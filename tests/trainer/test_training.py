@@ -139,6 +139,7 @@ def test_each_option_changes_the_weights(base_run, overrides):
 
 
 @pytest.mark.parametrize("recipe", [(), (CLIP_COV,), ("algorithm.loss=kl_cov",), ("algorithm.loss=gspo", KL)], ids=str)
+@pytest.mark.slow
 def test_memory_settings_do_not_change_the_result(base_run, recipe):
     lean = (
         "trainer.max_tokens_per_device=40",

@@ -1,6 +1,7 @@
 """Starts the learner's ranks and the samplers' replicas, as threads here or as Ray actors."""
 
 import contextlib
+import copy
 import importlib.util
 import logging
 import sys
@@ -153,7 +154,7 @@ class Hiring:
         ranks = [hire(f"learner rank {rank}", slot) for rank, slot in slots]
         seats = [Seat(self.machines.platform, slot.device, rank, len(slots), rendezvous) for rank, slot in slots]
         replicas = [
-            ranks[index] if placement.shares_workers else hire(f"sampler {index}", own[0])
+            _as_sampler(ranks[index]) if placement.shares_workers else hire(f"sampler {index}", own[0])
             for index, own in enumerate(placement.replicas)
         ]
         return Crew(placement, ranks, seats, replicas, rendezvous)
@@ -164,3 +165,10 @@ class Hiring:
             return Team(await self._start_models(crew), await self.start_samplers(crew))
         starts: list[Awaitable[Any]] = [self._start_models(crew), self.start_samplers(crew)]
         return Team(*await gather(starts))
+
+
+def _as_sampler(rank: Worker) -> Worker:
+    """The same worker, under the name that its replica's faults should have."""
+    worker = copy.copy(rank)
+    worker.label = rank.label.replace("learner rank", "sampler", 1)
+    return worker

@@ -31,14 +31,15 @@ def unbroken(tmp_path_factory, tiny_model):
     ("owner", "method", "call"),
     [
         (Decoder, "advance", 5),
-        pytest.param(FsdpEngine, "step", 1, marks=pytest.mark.slow),
+        (FsdpEngine, "step", 1),
         (FsdpEngine, "step", 3),
         (FsdpEngine, "step", 4),
-        pytest.param(FsdpEngine, "forward", 3, marks=pytest.mark.slow),
-        pytest.param(FsdpEngine, "forward_backward", 2, marks=pytest.mark.slow),
+        (FsdpEngine, "forward", 3),
+        (FsdpEngine, "forward_backward", 2),
     ],
     ids=lambda value: str(getattr(value, "__name__", value)),
 )
+@pytest.mark.slow
 def test_a_run_that_is_stopped_over_and_over_ends_bit_for_bit_as_an_unbroken_one(task, unbroken, owner, method, call):
     run = train_through_stops(task, owner, method, call, *HARD, task.validation)
     assert weights_of(run) == weights_of(unbroken)
@@ -47,6 +48,7 @@ def test_a_run_that_is_stopped_over_and_over_ends_bit_for_bit_as_an_unbroken_one
 
 
 @pytest.mark.parametrize(("make", "rank"), [(save_tiny_model, 4), (save_tiny_mixture, "null")], ids=["lora", "experts"])
+@pytest.mark.slow
 def test_so_does_a_run_of_an_adapter_or_of_a_mixture_of_experts(task, tmp_path, make, rank):
     settings = (*HARD, "trainer.steps=2", f"model={{path: {make(tmp_path / 'model')}, lora: {{rank: {rank}}}}}")
     unbroken = task.train(*settings, name="unbroken")
@@ -83,7 +85,8 @@ def test_a_stop_between_updates_keeps_the_old_log_probs_under_a_name_that_is_no_
     assert checkpoint_names(run) == ["step-000001-1"]
     batch = read_progress(run.checkpoints / "step-000001-1").batch
     assert batch.pending_updates == [list(range(8, 16))]
-    assert all(sample.old_log_probs is not None and sample.advantages is not None for sample in batch.samples)
+    kept = [sample.old_log_probs is not None for sample in batch.samples]
+    assert kept == [sample.advantages.any() for sample in batch.samples] and any(kept[8:])
 
 
 def test_a_finished_run_does_nothing_and_goes_on_with_more_steps(task, monkeypatch):
@@ -129,6 +132,7 @@ def test_accepted_changes_are_recorded_and_drop_responses_sampled_under_the_old_
 
 
 @pytest.mark.parametrize(("change", "updates"), [("optim.lr=1e-3", 4), ("algorithm.kl.coefficient=0.1", 3)])
+@pytest.mark.slow
 def test_a_half_trained_batch_is_finished_under_accepted_changes_only_if_it_has_all_that_they_need(
     task, change, updates
 ):

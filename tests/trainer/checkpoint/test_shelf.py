@@ -38,6 +38,7 @@ def test_minutes_make_a_checkpoint_due(task):
 
 
 @pytest.mark.parametrize("contents", ["weights", "all"])
+@pytest.mark.slow
 def test_the_best_and_the_milestones_stay_with_the_contents_chosen(task, monkeypatch, contents):
     scores = iter([0.1, 0.2, 0.9, 0.3, 0.4, 0.9, 0.5, 0.6])
     monkeypatch.setattr(validation, "_set_metrics", lambda *_: {"val-core/held/acc/mean@2": next(scores)})
@@ -73,6 +74,7 @@ def flip_a_bit(folder):
         lambda folder: (folder / "manifest.json").write_text("{"),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_passed_over_with_a_warning(task, caplog, damage):
     whole = task.train("trainer.steps=5", name="whole")
     run = task.train(EVERY, "trainer.steps=4")
@@ -86,6 +88,7 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning(task, caplog, damage
 
 
 @pytest.mark.parametrize("damage", [truncate, shutil.rmtree])
+@pytest.mark.slow
 def test_without_a_sound_checkpoint_the_run_never_starts_again_by_itself(task, damage):
     run = task.train(EVERY, "trainer.steps=4")
     for path in run.checkpoint_paths():
@@ -142,6 +145,7 @@ def test_a_failure_of_one_writing_thread_is_no_checkpoint(task, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.slow
 def test_a_full_disk_gives_a_clear_error_and_harms_nothing(task):
     whole, disk = weights_of(task.train("trainer.steps=4", name="whole")), task.run().path
     disk.mkdir()
@@ -161,6 +165,7 @@ def test_a_full_disk_gives_a_clear_error_and_harms_nothing(task):
 @pytest.mark.parametrize(
     ("owner", "method"), [(Journal, "write_step"), (Journal, "write_rollouts"), (Manifest, "to_text")]
 )
+@pytest.mark.slow
 def test_an_attempt_that_is_taken_over_can_no_longer_write(task, monkeypatch, owner, method):
     run, original, seen = task.train("trainer.steps=1"), getattr(owner, method), []
 

@@ -13,6 +13,7 @@ ANY_LENGTH = {"max_prompt_tokens": 100_000}
         ("math500/test.jsonl", 500, 500, 0, "\\left( 3, \\frac{\\pi}{2} \\right)"),
     ],
 )
+@pytest.mark.slow
 def test_a_public_file_loads_with_no_option(name, rows, distinct, conflicting, first_answer, datasets, load):
     loaded = load(datasets / name)
     report = loaded.report
@@ -21,6 +22,7 @@ def test_a_public_file_loads_with_no_option(name, rows, distinct, conflicting, f
 
 
 @pytest.mark.parametrize(("split", "rows"), [("train", 7473), ("test", 1319)])
+@pytest.mark.slow
 def test_raw_gsm8k_gives_the_ground_truths_of_verls_conversion(split, rows, datasets, load):
     raw, converted = (
         [prompt.ground_truth for prompt in load(datasets / f"gsm8k/{split}.{suffix}", **ANY_LENGTH).prompts]

@@ -45,6 +45,7 @@ server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1])) if sys.ar
 '''
 
 
+@pytest.mark.slow
 def test_a_script_is_started_called_started_again_when_it_dies_and_ended(stage, monkeypatch):
     monkeypatch.setenv("GREETING", "hello")
     stage.write("server.py", SERVER)

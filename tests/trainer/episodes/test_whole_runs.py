@@ -74,6 +74,7 @@ def model_that_knows_the_format(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_a_model_learns_what_only_a_tool_can_tell_it_and_fails_without_the_tool(task, tmp_path):
     """All rows have the same prompt, so without the tool no policy can pass one in three."""
     (task.folder / "peek.py").write_text(PEEK)
@@ -98,6 +99,7 @@ def test_a_model_learns_what_only_a_tool_can_tell_it_and_fails_without_the_tool(
 
 
 @pytest.mark.parametrize("mode", ["one_step_off", "async"])
+@pytest.mark.slow
 def test_episodes_run_with_lag(task, mode):
     run = task.train(*tool_overrides(task), f"trainer.mode={mode}", "data.shuffle=false", task.validation)
     assert metrics_of(run)[0]["val-aux/held/turns/mean@2"] > 1
@@ -122,6 +124,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one_and_its_files_say_what_happened(t
     assert any(text.startswith("> ") and "<|im_start|>t" in text for text in response_lines(run, 1, False))
 
 
+@pytest.mark.slow
 def test_episodes_with_state_start_again_after_a_stop_and_all_their_state_is_released(task):
     (task.folder / "counter.py").write_text(COUNTER)
     settings = (*tool_overrides(task), f"episode.tools.count={task.folder}/counter.py:Counter", "data.shuffle=false")

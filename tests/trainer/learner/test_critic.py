@@ -17,6 +17,7 @@ from trainer.checkpoint.manifest import Manifest
 PPO = ("algorithm.advantage=gae", "critic.lr=3e-3")
 
 
+@pytest.mark.slow
 def test_the_reward_rises_and_the_critic_explains_its_variance(task):
     """Half of the prompts pay more, whatever the response. With one response a prompt, only a critic can know."""
     (task.folder / "uneven.py").write_text(
@@ -40,6 +41,7 @@ def test_a_warm_up_leaves_the_policy_alone(task, tiny_model):
     assert first["critic/values/max"] == 0 < second["critic/values/mean"]
 
 
+@pytest.mark.slow
 def test_a_critic_that_is_added_or_exchanged_starts_anew_and_the_policys_schedule_waits_for_it(task, tmp_path):
     task.train("trainer.steps=1", "optim.warmup_steps=3")
     settings = (*PPO, "critic.warmup_steps=1", "optim.warmup_steps=3")
@@ -61,6 +63,7 @@ def test_a_tokens_value_is_stock_transformers_of_the_state_before_it(task, tmp_p
         np.testing.assert_allclose(sample.returns, trajectory.verdict.reward, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_stops_in_either_models_updates_change_nothing_and_a_kept_checkpoint_sheds_its_critic(task):
     settings = (*PPO, "trainer.prompts_per_update=2", "critic={warmup_steps: 1, value_clip: 0.01}")
     settings += ("checkpoint={keep: 1, keep_every_steps: 2}", "algorithm.kl={coefficient: 0.1, apply_to: reward}")

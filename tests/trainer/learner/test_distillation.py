@@ -34,6 +34,7 @@ def log_probs(model, sample, temperature=1.0):
     ("loss", "mode"),
     [("reverse_kl", "sync"), ("forward_kl", "sync"), ("reverse_kl", "one_step_off"), ("forward_kl", "async")],
 )
+@pytest.mark.slow
 def test_the_students_divergence_from_its_teacher_falls(task, teacher, tiny_model, monkeypatch, loss, mode):
     batches = trained_batches(monkeypatch)
     settings = (
@@ -82,6 +83,7 @@ def test_each_source_has_its_teacher_and_the_gradient_is_that_of_the_mix(task, t
 
 
 @pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.slow
 def test_stops_change_nothing(task, teacher, loss):
     settings = (f"distillation.teacher.path={teacher}", LOSSES[loss], "trainer={steps: 2, prompts_per_update: 1}")
     unbroken = task.train(*settings, name="unbroken")

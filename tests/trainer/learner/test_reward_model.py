@@ -33,6 +33,7 @@ def plain_scorer(folder):
 
 
 @pytest.mark.parametrize(("model_type", "template"), [("llama", OWN_TEMPLATE), ("bert", None)])
+@pytest.mark.slow
 def test_its_score_is_weighed_in_with_the_functions_in_training_and_validation(task, tmp_path, model_type, template):
     """Its tokenizer has other ids than the policy's."""
     folder = save_tiny_classifier(tmp_path / "judge", model_type, template, is_reversed=True)
@@ -46,6 +47,7 @@ def test_its_score_is_weighed_in_with_the_functions_in_training_and_validation(t
         assert (line["reward"], line["acc"]) == (pytest.approx(digits + 0.5 * line["reward_model"]), digits > 0.2)
 
 
+@pytest.mark.slow
 def test_alone_it_is_learnt_from_and_a_stop_while_it_scores_loses_nothing(task, tmp_path):
     """With small weights, its score is near a mean over the tokens, which can be learnt."""
     folder = save_tiny_classifier(tmp_path / "judge", initializer_range=0.02)

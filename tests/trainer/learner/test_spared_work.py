@@ -79,6 +79,7 @@ def test_leaving_passes_out_changes_no_gradient_and_no_weight(task, flat_rows, p
         "algorithm.importance={level: token, normalize: true}",
     ],
 )
+@pytest.mark.slow
 def test_no_response_is_left_out_where_another_term_needs_it(task, flat_rows, passes, need):
     task.train(*TWO_UPDATES, "trainer.steps=1", *flat_rows(0, 3), need)
     assert passes["forward_backward"] == [8, 8]

@@ -12,6 +12,7 @@ from trainer.rollout.rewards.grader import worker_count
 from trainer.score import Score
 
 
+@pytest.mark.slow
 def test_one_tower_of_powers_among_63_right_answers_is_one_time_out():
     config = RewardConfig(
         kwargs={"wrong_score": -1},

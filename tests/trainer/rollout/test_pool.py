@@ -207,6 +207,7 @@ def versions_of(groups):
     st.integers(0, 1000),
     st.lists(st.integers(1, 500), max_size=5),
 )
+@pytest.mark.slow
 def test_with_lag_no_prompt_is_lost_or_repeated_and_no_token_is_too_old(
     tmp_path_factory, pace, filters, is_shared, seed, stops
 ):

@@ -36,6 +36,7 @@ class Forgetful(TorchSampler):
         self.scramble()
 
 
+@pytest.mark.slow
 def test_a_sampler_that_forgets_in_its_sleep_matches_after_each_step_validation_and_resume(task, monkeypatch):
     sound = metrics_of(task.train(task.validation, "trainer.steps=4", name="sound"))
     monkeypatch.setitem(team.SAMPLERS, "torch", Forgetful)
