@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from trainer.run_folder import AttemptFolder, RunFolder, write_json
+from trainer.run_folder import AttemptFolder, RunFolder, is_present, write_json
 
 FINISHED, FAILED, CANCELLED, INTERRUPTED, REQUEUED = (
     "finished",
@@ -83,6 +83,9 @@ class AttemptFiles(AttemptFolder):
         draft.mkdir(parents=True)
         (draft / "key").write_text(key)
         number = max(len(run.attempts()), 1)
+        # One that is recorded and has no folder is an old one, whose logs were deleted.
+        if number == run.last_recorded_attempt() and not is_present(run.attempt(number).path):
+            number += 1
         try:
             while True:
                 path = run.attempt(number).path

@@ -168,9 +168,14 @@ class RunFolder:
         return AttemptFolder(self.logs / f"attempt-{number:03d}")
 
     def attempts(self) -> list[AttemptFolder]:
-        """Oldest first."""
-        count = sum(path.name.startswith("attempt-") for path in list_folder(self.logs))
+        """Oldest first. The user may have deleted the folders of some."""
+        names = (re.fullmatch(r"attempt-(\d+)", path.name) for path in list_folder(self.logs))
+        count = max([self.last_recorded_attempt(), *(int(name[1]) for name in names if name)])
         return [self.attempt(number + 1) for number in range(count)]
+
+    def last_recorded_attempt(self) -> int:
+        recorded = self.read_record()["attempts"] if self.exists() else []
+        return int(recorded[-1]["number"]) if recorded else 0
 
     def checkpoint_paths(self) -> list[Path]:
         """Oldest first."""

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from runner.attempts import read_attempts
 from tests.support.task import Task, metrics_of, results_of, run_module, succeeded, weights_of
 from trainer import build
 from trainer.checkpoint.shelf import checkpoint_at
@@ -53,3 +54,5 @@ def test_the_stopped_run_goes_on_in_the_middle_of_its_step_and_ends_as_the_finis
     before = metrics_of(finished)
     succeeded(run_module(*submit, "name=finished", "trainer.steps=3", cwd=old.folder))
     assert metrics_of(finished)[:-1] == before and finished.exported_step() == 3
+    # Their logs are gone, as a user may delete them.
+    assert [attempt.number for attempt in read_attempts(finished)] == [1, 2]
