@@ -111,14 +111,12 @@ class Cpu:
         return None
 
     def release_memory(self) -> None:
-        """What one thread has freed, glibc keeps from the others. The caller also gives up its OpenMP threads.
+        """The host has no cache to empty, but the calling thread gives up its team of OpenMP threads.
 
         While a process has more of those than cores, even idle ones, all of them sleep after every operation.
         """
-        loaded = ctypes.CDLL(None)
-        for name, argument in (("malloc_trim", 0), ("omp_pause_resource_all", OMP_PAUSE_SOFT)):
-            if function := getattr(loaded, name, None):
-                function(argument)
+        if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+            pause(OMP_PAUSE_SOFT)
 
     def take_peak_bytes(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

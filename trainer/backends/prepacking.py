@@ -1,6 +1,7 @@
 """Decoding on a CPU with weights that are laid out for oneDNN once, instead of by each product anew."""
 
 import contextlib
+import ctypes
 from collections.abc import Iterator
 from functools import partial
 from typing import TypeGuard
@@ -37,7 +38,11 @@ class Prepacking:
                 del layer.forward
 
     def clear(self) -> None:
+        had_copy = bool(self._weights)
         self._weights, self._steps = {}, 0
+        # glibc would keep that memory for this thread, out of the learner's reach.
+        if had_copy and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
 
 
 def _can_pack(module: nn.Module) -> TypeGuard[nn.Linear]:
