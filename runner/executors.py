@@ -23,6 +23,15 @@ CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 PASSING_REFUSALS = ("nodes are busy", "node not available", "nodes are not available")
 SRUN_ARGUMENTS = ("--export=ALL", "--kill-on-bad-exit=0", "--wait=0")
 """A site's defaults may end all tasks with the first."""
+AFTER_SRUN = (
+    "code=$?",
+    "job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}",
+    f"case $code in {128 + signal.SIGTERM}|{128 + signal.SIGUSR2})",
+    '  scontrol show job "$job" | grep -q JobState=RUNNING && scontrol requeue "$job"',
+    "esac",
+    "exit $code",
+)
+"""A warning that comes while a supervisor's Python is still starting kills it, and Slurm would call the job failed."""
 TRIAL_STEP_SECONDS = 60
 
 
@@ -148,6 +157,7 @@ class _SlurmExecutor(submitit.SlurmExecutor):
                 key: value for key, value in options.items() if value is not None and value is not False
             },
             setup=_shell_preamble(plan),
+            teardown=list(AFTER_SRUN),
             # srun doesn't inherit the CPU count.
             srun_args=[f"--cpus-per-task={plan.cpus_per_node}", *SRUN_ARGUMENTS],
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import random
 import time
@@ -80,11 +81,12 @@ def is_at_work(run, in_start_up):
 
 
 def torment(cluster, runs, steps, dice, faults):
-    """Until there have been enough faults, or the sweep has finished. No attempt is aimed at twice."""
-    hit, in_start_up = set(), False
+    """Until there have been enough faults, or the sweep has finished. An attempt that is ending is left alone."""
+    hit, in_start_up = Counter(), False
     while faults.total() < FAULTS and any(run.exported_step() != steps for run in runs):
         time.sleep(dice.uniform(0.5, 3))
-        ready = [run for run in runs if is_at_work(run, in_start_up) and (run, len(run.attempts())) not in hit]
+        unhurt = [run for run in runs if hit[run, len(run.attempts())] < time.monotonic()]
+        ready = [run for run in unhurt if is_at_work(run, in_start_up)]
         if not ready:
             assert not any(own.outcome in ("failed", "interrupted") for run in runs for own in read_attempts(run))
             continue
@@ -94,7 +96,7 @@ def torment(cluster, runs, steps, dice, faults):
             faults[kind] += 1
             print(f"{time.strftime('%X')} {faults.total()}: {kind}, attempt {attempt} of {run.path.name}", flush=True)
             # Ray bears the loss of some of its processes, so after a kill the attempt may go on.
-            hit |= set() if fault is kill else {(run, attempt)}
+            hit[run, attempt] = time.monotonic() + (30 if fault is kill else math.inf)
             in_start_up = dice.random() < 0.2
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -100,6 +101,19 @@ def test_time_limits_with_progress_never_use_up_the_attempts(task, start_cluster
     assert set(causes(run)[:-1]) == {"time limit"}
     assert_nothing_was_redone(run, 1, 2)
     assert weights_of(run) == weights_of(task.train(*settings, name="unbroken"))
+
+
+def test_a_job_that_is_preempted_while_its_supervisor_starts_comes_back(task, start_cluster, tmp_path):
+    cluster, python, started = start_cluster(), tmp_path / "python", tmp_path / "started"
+    python.write_text(
+        f'#!/bin/sh\nif [ "$SLURM_STEP_ID" ] && mkdir {started}; then exec sleep 600; fi\nexec {sys.executable} "$@"\n'
+    )
+    python.chmod(0o755)
+    succeeded(cluster.runner("exec", task.job_file, f"slurm.python={python}", "--", "true"))
+    wait_for(started.exists, "the first start")
+    cluster.preempt()
+    cluster.wait_until_idle()
+    assert causes(task.run("tiny/errands/exec-1")) == ["finished"]
 
 
 def test_a_crash_loop_ends_and_shows_the_first_real_error(task, start_cluster):
