@@ -15,6 +15,7 @@ from runner.entry import setup_lines
 from runner.job import PLAIN_SBATCH_OPTIONS
 from runner.launch import Launch, Submission, batch_logs
 from runner.plan import Plan
+from runner.scheduler import GOING_ON
 from runner.supervisor import supervise
 from trainer.errors import EXIT_BAD_INPUT, BadInput
 
@@ -27,7 +28,7 @@ AFTER_SRUN = (
     "code=$?",
     "job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}",
     f"case $code in {128 + signal.SIGTERM}|{128 + signal.SIGUSR2})",
-    '  scontrol show job "$job" | grep -q JobState=RUNNING && scontrol requeue "$job"',
+    f'  scontrol show job "$job" | grep -qE "JobState=({"|".join(GOING_ON)})" && scontrol requeue "$job"',
     "esac",
     "exit $code",
 )

@@ -23,6 +23,8 @@ PREEMPTED, TIME_LIMIT, NODE_FAILURE, REQUEUE, CANCEL = (
 SCONTROL_SECONDS = 20
 REQUEUE_TRIES = 3
 DEFAULT_KILL_WAIT_SECONDS = 30
+GOING_ON = ("RUNNING", "SUSPENDED", "SIGNALING", "STOPPED", "RESIZING")
+"""The states of a job that Slurm is not ending. It is SIGNALING until all its nodes have had a preemption's warning."""
 
 _FAREWELL = re.compile(r"\*\*\* (?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+(.*)\*\*\*")
 _FAREWELL_CAUSES = {
@@ -53,7 +55,7 @@ def read_verdict(job: dict[str, str], restarts: int, farewell: str | None) -> Ve
     was_preempted = job.get("PreemptTime", "None") != "None"
     if int(job.get("Restarts", restarts)) > restarts:
         return Verdict(told or REQUEUE, is_killing=True, is_requeued=True)
-    if job.get("JobState") in ("RUNNING", "SUSPENDED") or (not job and farewell is None):
+    if job.get("JobState") in GOING_ON or (not job and farewell is None):
         return Verdict(PREEMPTED if was_preempted else None)
     known = TIME_LIMIT if job.get("Reason") == "TimeLimit" else _STATE_CAUSES.get(job.get("JobState", ""))
     return Verdict(told or known or (PREEMPTED if was_preempted and farewell is None else CANCEL), is_killing=True)

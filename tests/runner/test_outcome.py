@@ -21,6 +21,7 @@ IN_GRACE = {"PreemptTime": "2026-01-01T00:00:00"}
     [
         (RUNNING, None, Verdict()),
         (RUNNING | IN_GRACE, None, Verdict("preempted")),
+        (RUNNING | IN_GRACE | {"JobState": "SIGNALING"}, " ", Verdict("preempted")),
         (REQUEUED, " DUE TO PREEMPTION ", Verdict("preempted", True, True)),
         (REQUEUED, " DUE TO JOB REQUEUE ", Verdict("requeued", True, True)),
         (REQUEUED, " DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS ", Verdict("node failure", True, True)),

@@ -21,12 +21,14 @@ from trainer.errors import BadInput
 
 JOB = ROOT / "jobs" / "dapo_qwen3_4b.yaml"
 SITES = ROOT / "configs" / "sites"
+OUTPUT = "output=/tmp/runs"
+"""Not in the checkout, whose path may be one that pyxis can't mount."""
 PYXIS = "container={runtime: pyxis, image: /images/a.sqsh}"
 APPTAINER = "container={runtime: apptainer, image: /images/a.sif}"
 
 
 def dry_run(site, *arguments):
-    return "\n".join(preview(make_plan(JOB, arguments, SITES / f"{site}.yaml", False)))
+    return "\n".join(preview(make_plan(JOB, (OUTPUT, *arguments), SITES / f"{site}.yaml", False)))
 
 
 def node_command(printed):
@@ -50,7 +52,7 @@ def test_the_ascend_site_asks_for_npus_mounts_the_driver_and_sets_up_the_toolkit
 
 
 def test_the_nvidia_site_passes_its_gpus_and_the_runs_files_to_apptainer():
-    printed, plan = dry_run("nvidia", "cache=/cache"), make_plan(JOB, (), SITES / "nvidia.yaml", False)
+    printed, plan = dry_run("nvidia", "cache=/cache"), make_plan(JOB, [OUTPUT], SITES / "nvidia.yaml", False)
     words = node_command(printed)
     assert "#SBATCH --gres=gpu:8" in printed and "--nv" in words and words[-3] == str(plan.image)
     sources = [bind.partition(":")[0] for bind in values_of("--bind", words)]
