@@ -46,7 +46,7 @@ class Verdict:
     is_requeued: bool = False
 
 
-def read_verdict(job: dict[str, str], restarts: int, farewell: str | None) -> Verdict:
+def read_verdict(job: dict[str, str], restarts: int, farewell: str | None, before: Verdict) -> Verdict:
     """From `scontrol show job`, empty if that failed, and the end of the line that slurmstepd logs with its TERM.
 
     Only that line tells a preemption without grace, a node's failure and `scontrol requeue` apart.
@@ -55,8 +55,11 @@ def read_verdict(job: dict[str, str], restarts: int, farewell: str | None) -> Ve
     was_preempted = job.get("PreemptTime", "None") != "None"
     if int(job.get("Restarts", restarts)) > restarts:
         return Verdict(told or REQUEUE, is_killing=True, is_requeued=True)
-    if job.get("JobState") in GOING_ON or (not job and farewell is None):
+    if job.get("JobState") in GOING_ON:
         return Verdict(PREEMPTED if was_preempted else None)
+    if not job and not told:
+        # A cancel is logged in the same words as the start of a grace time, so it is a guess, to be asked again.
+        return Verdict(before.cause or (None if farewell is None else CANCEL))
     known = TIME_LIMIT if job.get("Reason") == "TimeLimit" else _STATE_CAUSES.get(job.get("JobState", ""))
     return Verdict(told or known or (PREEMPTED if was_preempted and farewell is None else CANCEL), is_killing=True)
 
@@ -66,6 +69,7 @@ class SlurmJob:
         self._job_id, self._restarts, self._output = job_id, restarts, output
         # Earlier attempts wrote to the same file.
         self._output_start = output.stat().st_size if output.exists() else 0
+        self._verdict = Verdict()
 
     def verdict(self) -> Verdict:
         job = job_fields(self._job_id)
@@ -73,7 +77,8 @@ class SlurmJob:
             farewells = _FAREWELL.findall(self._output.read_bytes()[self._output_start :].decode(errors="replace"))
         except OSError:
             farewells = []
-        return read_verdict(job, self._restarts, farewells[-1] if farewells else None)
+        self._verdict = read_verdict(job, self._restarts, farewells[-1] if farewells else None, self._verdict)
+        return self._verdict
 
     def seconds_left(self) -> float | None:
         return seconds_left(job_fields(self._job_id))

@@ -16,6 +16,7 @@ from tests.support.task import results_of, succeeded, weights_of
 
 FAULTS, SEED = int(os.environ.get("SOAK_FAULTS", 50)), int(os.environ.get("SOAK_SEED", 0))
 STEPS_A_ROUND = 40
+LOST = ("failed", "interrupted", "cancelled")
 VARIANTS = {
     "plain": {},
     "filtered": {"algorithm.dynamic_sampling": True, "algorithm.max_filtered_batches": 1000},
@@ -85,10 +86,10 @@ def torment(cluster, runs, steps, dice, faults):
     hit, in_start_up = Counter(), False
     while faults.total() < FAULTS and any(run.exported_step() != steps for run in runs):
         time.sleep(dice.uniform(0.5, 3))
+        assert not [own for run in runs for own in read_attempts(run) if own.outcome in LOST]
         unhurt = [run for run in runs if hit[run, len(run.attempts())] < time.monotonic()]
         ready = [run for run in unhurt if is_at_work(run, in_start_up)]
         if not ready:
-            assert not any(own.outcome in ("failed", "interrupted") for run in runs for own in read_attempts(run))
             continue
         run = dice.choice(ready)
         attempt, fault = len(run.attempts()), dice.choices([preempt, requeue, lose_node, kill], [3, 2, 1, 5])[0]

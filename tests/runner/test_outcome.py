@@ -9,7 +9,7 @@ from runner.attempts import Attempt, AttemptFiles
 from runner.make_launch import make_launch
 from runner.outcome import Evidence, decide, find_cause
 from runner.plan import make_plan
-from runner.scheduler import Verdict, read_verdict
+from runner.scheduler import SlurmJob, Verdict, read_verdict
 
 RUNNING = {"JobState": "RUNNING", "Restarts": "1", "PreemptTime": "None"}
 ENDING, REQUEUED = RUNNING | {"JobState": "COMPLETING"}, {"JobState": "COMPLETING", "Restarts": "2"}
@@ -29,12 +29,23 @@ IN_GRACE = {"PreemptTime": "2026-01-01T00:00:00"}
         (ENDING | IN_GRACE, " ", Verdict("cancelled", True)),
         (ENDING | IN_GRACE, " DUE TO PREEMPTION ", Verdict("preempted", True)),
         (ENDING | {"Reason": "TimeLimit"}, None, Verdict("time limit", True)),
-        ({}, " ", Verdict("cancelled", True)),
+        ({}, " ", Verdict("cancelled")),
+        ({}, " DUE TO TIME LIMIT ", Verdict("time limit", True)),
         ({}, None, Verdict()),
     ],
 )
 def test_slurms_verdict(job, farewell, verdict):
-    assert read_verdict(job, 1, farewell) == verdict
+    assert read_verdict(job, 1, farewell, Verdict()) == verdict
+
+
+def test_one_unanswered_question_in_a_grace_time_does_not_cancel_a_run(tmp_path, monkeypatch):
+    for answers in ([{}, RUNNING | IN_GRACE], [RUNNING | IN_GRACE, {}]):
+        output = tmp_path / f"{len(answers[0])}.out"
+        job = SlurmJob("7", 1, output)
+        output.write_text("slurmstepd-n1: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***\n")
+        monkeypatch.setattr("runner.scheduler.job_fields", lambda _, answers=answers: answers.pop(0))
+        assert not job.verdict().is_killing
+        assert job.verdict() == Verdict("preempted")
 
 
 def error(kind):
