@@ -17,7 +17,7 @@ def texts(*pieces):
     return st.lists(st.sampled_from([*'a{}[]":,\\ \né', "</tool_call>", *pieces]), max_size=6).map("".join)
 
 
-INNER = texts("<tool_call>")
+INNER = texts("<tool_call>", "<think>", "</think>")
 VALUES = st.recursive(st.none() | st.integers() | INNER, st.lists, max_leaves=3)
 CALLS = st.builds(Call, INNER, st.dictionaries(INNER, VALUES, max_size=3))
 
@@ -42,8 +42,9 @@ def test_a_call_within_thinking_that_never_ends_is_not_made(draft):
 
 
 @SEEDED
-@given(CALLS, st.data())
+@given(CALLS.filter(lambda call: "think>" not in written(call)), st.data())
 def test_a_call_that_is_cut_short_is_reported_and_never_made(call, data):
+    """With the end of thinking in it, it would be a draft that was given up."""
     text = written(call)
     found = parse(text[: data.draw(st.integers(len("<tool_call>"), len(text) - 1))])
     assert {getattr(own, "kind", None) for own in found} == {MALFORMED}

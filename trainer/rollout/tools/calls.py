@@ -1,5 +1,6 @@
 """Finds the calls in what the model wrote."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +16,7 @@ from trainer.user_code import load_function
 HERMES_FORM = '<tool_call>\n{"name": "TOOL", "arguments": {"PARAMETER": VALUE}}\n</tool_call>'
 
 _OPENING, _CLOSING = re.compile(r"<tool_call>\s*"), re.compile(r"\s*</tool_call>")
+_TAG = re.compile(rf"</?think>|{_OPENING.pattern}")
 # Models write real line breaks within strings, above all in code.
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -54,8 +56,21 @@ def require_hermes(dialogue: Dialogue) -> None:
 
 
 def _after_thinking(text: str) -> str:
-    """A model may draft a call while it thinks. The block may have been opened by the template."""
-    return text.rpartition("</think>")[2].partition("<think>")[0]
+    """A model may draft a call while it thinks. The block may have been opened by the template.
+
+    A tag within a call's JSON is an argument's text.
+    """
+    start, end, at = 0, len(text), 0
+    while tag := _TAG.search(text, at):
+        at = tag.end()
+        if tag[0] == "</think>":
+            start, end = at, len(text)
+        elif tag[0] == "<think>":
+            end = min(end, tag.start())
+        else:
+            with contextlib.suppress(ValueError, RecursionError):
+                at += _DECODER.raw_decode(text[at:])[1]
+    return text[start:end]
 
 
 def _hermes_calls(text: str) -> Iterator[Call | CallFailed]:
