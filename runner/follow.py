@@ -42,7 +42,7 @@ def follow(reader: LogReader, console: Console) -> Status:
     with Progress(*columns, TimeRemainingColumn(), console=console) as progress:
         bar, waiting_for = progress.add_task(plain(reader.run.path.name), total=None), ""
         for (status,) in poll([reader.run]):
-            for line in reader.new_lines():
+            for line in reader.new_lines(status.is_over):
                 console.out(line, highlight=False)
                 if match := _STEP.match(line):
                     progress.update(bar, completed=int(match[1]), total=int(match[2]))
@@ -61,7 +61,7 @@ def follow_many(runs: Sequence[RunFolder], readers: Sequence[LogReader] = ()) ->
             before, shown[status.run] = shown.get(status.run), (status.state, status.restarts)
             has_changed = before != shown[status.run]
             if status.run in by_run and (has_changed or status.holds_nodes):
-                print_lines(by_run[status.run])
+                print_lines(by_run[status.run], not status.is_live)
             if has_changed and (before or status.state == RUNNING):
                 reason = status.reason.partition("\n")[0]
                 step = "" if status.is_errand else f" at step {status.step}"
@@ -70,9 +70,9 @@ def follow_many(runs: Sequence[RunFolder], readers: Sequence[LogReader] = ()) ->
     return statuses
 
 
-def print_lines(reader: LogReader) -> None:
+def print_lines(reader: LogReader, is_last_call: bool) -> None:
     """Among other runs' lines."""
-    for line in reader.new_lines():
+    for line in reader.new_lines(is_last_call):
         print(f"{plain(reader.run.path.name)} | {line}", flush=True)
 
 

@@ -21,8 +21,8 @@ class LogReader:
         self._attempts = slice(first_attempt - 1, last_attempt)
         self._offsets: dict[Path, int] = {}
 
-    def new_lines(self) -> Iterator[str]:
-        """Whole lines, each once."""
+    def new_lines(self, is_last_call: bool = False) -> Iterator[str]:
+        """Each once. A line without its end waits for the last call: it may be growing, or be a killed process's."""
         for attempt in self.run.attempts()[self._attempts]:
             file = AttemptFiles(attempt.path).log_file(self._node)
             if not file.is_file():
@@ -30,7 +30,7 @@ class LogReader:
             with file.open("rb") as stream:
                 stream.seek(self._offsets.get(file, 0))
                 for line in stream:
-                    if line.endswith(b"\n"):
+                    if is_last_call or line.endswith(b"\n"):
                         self._offsets[file] = self._offsets.get(file, 0) + len(line)
                         # Of a progress bar that redraws itself, only the last state is of use.
                         yield plain(line.decode(errors="replace").rstrip().rpartition("\r")[2])

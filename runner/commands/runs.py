@@ -77,7 +77,7 @@ def logs(
     prefixes = [f"{plain(folder.path.name)} | " if len(folders) > 1 else "" for folder in folders]
     has_printed = False
     for prefix, reader in zip(prefixes, readers, strict=True):
-        for line in reader.new_lines():
+        for line in reader.new_lines(is_last_call=True):
             has_printed = True
             print(prefix + line)
     if not has_printed:
