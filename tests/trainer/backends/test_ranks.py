@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import typing
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -31,9 +32,12 @@ from trainer.algorithms.aggregation import Totals
 from trainer.backends.export import export_adapter, export_model
 from trainer.config.schema import Aggregation
 from trainer.errors import BadInput, RunError, WorkerDied
+from trainer.learner.models import Models
 from trainer.learner.objective import Objective
 from trainer.learner.ranks import Ranks
+from trainer.learner.update import Learner
 from trainer.model_files import copy_side_files
+from trainer.progress import Batch, Progress
 from trainer.rendezvous import open_rendezvous
 from trainer.stop import StopRequest
 from trainer.types import Sample
@@ -92,6 +96,43 @@ def test_so_it_is_with_a_copy_on_each_rank_or_offloaded_and_the_state_loads_on_o
         engines = await start_engines(task.config())
         await Ranks(engines, 1000).load(folder)
         torch.testing.assert_close(await on_all(engines, OpenEngine.whole_state), saved, rtol=0, atol=0)
+
+    asyncio.run(run())
+
+
+class KeepingGradients(Ranks):
+    async def step(self, lr):
+        self.gradients = await on_all(self._engines, OpenEngine.take_gradients)
+        return 1.0
+
+
+RECIPES = [
+    "{loss: gspo, aggregation: seq-mean-token-mean}",
+    "{loss: cispo, importance: {level: token, normalize: true}}",
+    "{loss: clip_cov, cov_fraction: 0.2, cov_bounds: [0, 9]}",
+    "{loss: kl_cov, cov_fraction: 0.2, cov_kl_coefficient: 5}",
+    "{importance: {level: sequence, normalize: true}, kl: {coefficient: 0.3}, entropy_bonus: 0.5}",
+]
+
+
+def test_an_update_of_every_loss_is_the_same_on_three_ranks_as_in_one_pass_on_one(task, start):
+    samples = [replace(sample, sampler_log_probs=sample.old_log_probs * 1.02) for sample in SAMPLES]
+
+    async def update(recipe, engines, budget):
+        ranks, progress = KeepingGradients(engines, budget), Progress("", "", 1)
+        # As after a step's first update, when the log-probs have moved from the old ones.
+        batch = Batch([], list(samples), [list(range(len(samples)))], update_metrics=[{}])
+        await Learner(task.config(f"algorithm={recipe}"), Models(ranks), None).train(batch, progress)
+        return ranks.gradients, batch.update_metrics[-1]
+
+    async def run():
+        one, three = await start_engines(task.config()), await start(3, task.config())
+        plain, _ = await update("{loss: ppo_clip}", one, 1000)
+        for recipe in RECIPES:
+            (want, wanted_metrics), (got, metrics) = await update(recipe, one, 1000), await update(recipe, three, 25)
+            assert_same_gradient(got, want)
+            assert metrics == pytest.approx(wanted_metrics, abs=1e-4)
+            assert not torch.allclose(want["model.norm.weight"], plain["model.norm.weight"], rtol=0.01), recipe
 
     asyncio.run(run())
 
