@@ -20,6 +20,7 @@ from runner.software import Software, check_packages, prepare_software, software
 from runner.succession import awaited_model, stand_in
 from trainer.companions import companion_faults
 from trainer.config import Config
+from trainer.config.rules import idle_keys
 from trainer.data import DataReport
 from trainer.data.tool_choice import ToolSpec
 from trainer.errors import BadInput, Faults
@@ -93,14 +94,16 @@ def check_plans(plans: Sequence[Plan], fetch_weights: bool) -> list[Checked]:
     faults.raise_any()
     if any(plan.config.episode.has_tools and checker.tools(plan) is None for plan in plans):
         log.warning("This machine can't describe the tools, so prompts were measured without them. A node checks both.")
-    if any(plan.placement.engine == "torch" and plan.config.rollout.vllm for plan in plans):
-        log.warning("rollout.vllm has no effect here: on a CPU, rollout.engine=auto is the torch sampler.")
-    too_large = (
-        (plan, need) for plan, own in zip(plans, checked, strict=True) for need in own.needs if need.bytes > need.room
-    )
-    for text in dict.fromkeys(warning(plan, need) for plan, need in too_large):
+    for text in dict.fromkeys(text for pair in zip(plans, checked, strict=True) for text in _warnings(*pair)):
         log.warning("%s", text)
     return checked
+
+
+def _warnings(plan: Plan, checked: Checked) -> Iterator[str]:
+    if plan.placement.engine == "torch" and plan.config.rollout.vllm:
+        yield "rollout.vllm has no effect here: on a CPU, rollout.engine=auto is the torch sampler."
+    yield from idle_keys(plan.config)
+    yield from (warning(plan, need) for need in checked.needs if need.bytes > need.room)
 
 
 class _Checker:

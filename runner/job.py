@@ -23,7 +23,7 @@ OWNED_SBATCH_OPTIONS = {
     "cpus-per-task": "set resources.cpus_per_device",
     "job-name": "set name",
     "signal": "set slurm.warning_seconds",
-    **dict.fromkeys(("ntasks", "ntasks-per-node", "ntasks-per-gpu"), "there is one task a node"),
+    **dict.fromkeys(("ntasks", "ntasks-per-node", "tasks-per-node", "ntasks-per-gpu"), "there is one task a node"),
     **dict.fromkeys(("output", "error", "open-mode", "chdir"), "logs go to the run's folder"),
     **dict.fromkeys(("array", "wrap", "wait", "test-only", "parsable"), "Baton queues the job"),
 }
@@ -115,8 +115,9 @@ class Slurm(Section):
         for key, value in options.items():
             if not re.fullmatch(r"[a-z][a-z0-9-]+", key):
                 raise ValueError(f"{key!r} is no long option of sbatch")
-            if key in OWNED_SBATCH_OPTIONS:
-                raise ValueError(f"Baton sets --{key} itself: {OWNED_SBATCH_OPTIONS[key]}")
+            # sbatch takes the start of an option for the whole.
+            if owned := min((own for own in OWNED_SBATCH_OPTIONS if own.startswith(key)), default=None):
+                raise ValueError(f"Baton sets --{owned} itself: {OWNED_SBATCH_OPTIONS[owned]}")
             if isinstance(value, dict | list) or not str(value).isprintable():
                 raise ValueError(f"{key} must be one line of text, a number, true or false")
             _no_backslash(str(value))

@@ -26,6 +26,7 @@ from trainer.placement import Placement, place
 from trainer.run_folder import RunFolder
 
 DEFAULT_WARNING_SECONDS = 300
+MAX_OVERRIDES = 1000
 
 
 @dataclass(frozen=True)
@@ -210,6 +211,9 @@ def _take_overrides(tree: Tree, file: Path, faults: Faults) -> list[Override]:
     entries: Any = tree.pop("set", None) or {}
     if not isinstance(entries, dict):
         faults.add(f"{where}: expected a mapping such as {{optim.lr: 1e-6}}")
+        return []
+    if len(entries) > MAX_OVERRIDES:
+        faults.add(f"{where}: holds more than {MAX_OVERRIDES:,} keys; put them in a config file")
         return []
     return [(key, value) for key, value in entries.items() if isinstance(key, Scalar)]
 

@@ -60,6 +60,14 @@ def test_faults_of_code_and_data_come_together_under_the_users_own_paths(task):
     assert f"{task.folder}/train.jsonl" in refusal.value.faults[1]
 
 
+def test_keys_that_an_override_leaves_without_effect_are_named(task, caplog):
+    check(task, task.validation, "logging={project: sums, trackers: wandb}")
+    assert "no effect" not in caplog.text
+    check(task, task.validation, "validation.sets={}", "logging.project=sums", "model.revision=v2")
+    told = [message.partition(" has no effect")[0] for message in caplog.messages if "no effect" in message]
+    assert told == ["validation.every_steps", "logging.project", "model.revision"]
+
+
 def test_a_module_that_freezing_would_leave_behind_is_missed_now(task, caplog):
     (task.folder / "parts").mkdir()
     (task.folder / "parts" / "scoring.py").write_text("def compute_score():\n    return 1\n")

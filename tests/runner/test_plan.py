@@ -96,6 +96,7 @@ def test_faults_of_site_job_and_config_come_together(task):
         ("slurm.partition=a\nb", "one line"),
         ("slurm.extra.comment=a\n#SBATCH", "one line"),
         ("slurm.extra.nodes=2", "set resources.nodes"),
+        ("slurm.extra.part=long", "sets --partition itself: set slurm.partition"),
         ("slurm.gres=gpu:8", "the name alone"),
         ("slurm.warning_seconds=1800", "leaves no time"),
         ("env.WANDB_API_KEY=x", "export it before you submit"),
@@ -105,6 +106,12 @@ def test_faults_of_site_job_and_config_come_together(task):
 def test_what_cannot_work_is_refused(task, arguments, message):
     with pytest.raises(BadInput, match=message):
         plan(task, *arguments.split(" "))
+
+
+def test_a_flood_of_overrides_is_refused_before_any_is_applied(task):
+    task.job_file.write_text(task.job_file.read_text() + f"set: {dict.fromkeys(range(1001), 1)}\n")
+    with pytest.raises(BadInput, match="set: holds more than 1,000 keys"):
+        plan(task)
 
 
 def test_a_config_given_as_a_job_is_told_so(task):

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from trainer.config.combinations import combination_conditions, combination_faults
@@ -62,6 +63,19 @@ def config_faults(config: Config) -> Iterator[Fault]:
     for key, has_effect, need in (*_conditions(config), *combination_conditions(config)):
         if not has_effect and _is_changed(config, key):
             yield key, f"does nothing without {need}; remove it, or set it to null"
+
+
+def idle_keys(config: Config) -> Iterator[str]:
+    """No faults, since one override leaves them so: it switches off validation or wandb, or names a local model."""
+    if config.validation.every_steps and not config.validation.sets:
+        yield "validation.every_steps has no effect here: there are no validation.sets."
+    if _is_changed(config, "logging.project") and "wandb" not in config.logging.trackers:
+        yield "logging.project has no effect here: wandb is not among logging.trackers."
+    for key, path in config.model_paths.items():
+        # A run's own config names the hub's snapshot of its revision.
+        is_own_folder = Path(path).is_absolute() and Path(path).parent.name != "snapshots"
+        if is_own_folder and config.companions.get(key, config.model).revision != "main":
+            yield f"{key}.revision has no effect here: {key}.path is a folder."
 
 
 def _size_faults(config: Config) -> Iterator[Fault]:
