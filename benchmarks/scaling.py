@@ -26,7 +26,7 @@ from trainer.learner.models import Models
 from trainer.learner.ranks import Ranks
 from trainer.learner.update import Learner
 from trainer.loop import Loop
-from trainer.processes import import_lasting
+from trainer.processes import import_and_tune_memory
 from trainer.progress import Metrics, Progress
 from trainer.rollout.environment import Generate
 from trainer.rollout.pool import RolloutPool
@@ -141,7 +141,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     # For the collector's settings, which are the trainer's.
-    import_lasting("trainer.loop")
+    import_and_tune_memory("trainer.loop")
     with tempfile.TemporaryDirectory() as model:
         Path(model, "config.json").write_text(json.dumps(MODEL))
         for case in options.cases:

@@ -12,7 +12,7 @@ from tests.support.containers import CACHE, IMAGE
 from tests.support.devices import ACCELERATORS, using
 from tests.support.models import save_tiny_model
 from tests.support.task import ROOT, Task
-from trainer.processes import import_lasting
+from trainer.processes import import_and_tune_memory
 
 
 def lacking(suite):
@@ -84,7 +84,7 @@ def fresh_login(request, tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    import_lasting("trainer.build")
+    import_and_tune_memory("trainer.build")
     import torch
 
     torch.set_num_threads(1)

@@ -21,7 +21,7 @@ from trainer.checkpoint.shelf import Checkpoint, checkpoint_at
 from trainer.config import load_config
 from trainer.config.layers import suggest
 from trainer.config.loading import load_reward_config
-from trainer.processes import import_lasting, offer_stacks
+from trainer.processes import import_and_tune_memory, offer_stacks
 from trainer.run_folder import AttemptFolder, RunFolder, split_step
 from trainer.sources import localize
 from trainer.stop import Heartbeat, StopRequest
@@ -62,7 +62,7 @@ def train(
     with _exit_code(attempt):
         config = localize(load_config(config_file, overrides or ()))
         stop.check()
-        import_lasting("trainer.build")
+        import_and_tune_memory("trainer.build")
         from trainer import build
 
         machines = _machines(accelerator, nodes, devices, ray_address)
@@ -85,7 +85,7 @@ def doctor(
     """The nodes' part of `runner doctor`."""
     attempt, stop = _join_attempt(attempt_dir)
     with _exit_code(attempt):
-        import_lasting("trainer.build")
+        import_and_tune_memory("trainer.build")
         from trainer import build
 
         machines = _machines(accelerator, nodes, devices, ray_address)
@@ -107,7 +107,7 @@ def evaluate(
     with _exit_code():
         config = localize(load_config(config_file, overrides or ()))
         found = _checkpoint(checkpoint) if checkpoint else None
-        import_lasting("trainer.build")
+        import_and_tune_memory("trainer.build")
         from trainer import build
 
         with contextlib.redirect_stdout(sys.stderr):
@@ -130,7 +130,7 @@ def export(
     """Write a checkpoint as a Hugging Face folder. It needs only a CPU."""
     with _exit_code():
         checkpoint = _checkpoint(source)
-        import_lasting("trainer.build")
+        import_and_tune_memory("trainer.build")
         from trainer import build
 
         build.export(checkpoint, target.absolute(), dtype.value if dtype else None, trust_remote_code, adapter)

@@ -38,8 +38,11 @@ def take_stop_signal(timeout_seconds: float = 0) -> signal.Signals | None:
     return signal.Signals(received.si_signo) if received and received.si_signo in STOP_SIGNALS else None
 
 
-def import_lasting(module: str) -> None:
-    """Of one that brings in torch, which makes millions of objects that the collector would scan again and again."""
+def import_and_tune_memory(module: str) -> None:
+    """Imports a module that brings in torch, and sets how this process gets and collects memory.
+
+    That import makes millions of objects, which the collector would scan again and again.
+    """
     # torch reads this once. In huge pages, a large new tensor on the host is filled five times as fast.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     gc.disable()

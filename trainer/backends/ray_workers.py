@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hardware import Platform
 from trainer.errors import BadInput, RunError, Stopped, WorkerDied
-from trainer.processes import import_lasting, offer_stacks
+from trainer.processes import import_and_tune_memory, offer_stacks
 from trainer.ray_cluster import LOOPBACK, RayNode, ray_variables, require_tokens, write_token
 from trainer.scratch import scratch_folder
 from trainer.stop import StopRequest
@@ -51,7 +51,7 @@ class _Actor:
         # Ray's own processes have an empty home.
         os.environ["HOME"] = home
         offer_stacks(role)
-        import_lasting("trainer.backends.team")
+        import_and_tune_memory("trainer.backends.team")
         self._host = Host(role)
 
     def __repr__(self) -> str:

@@ -2,11 +2,21 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from trainer.config.fields import CodeReference, FunctionReference, LocalPath, Many, Named, Options, Script, Section
+from trainer.config.fields import (
+    CodeReference,
+    FunctionReference,
+    LocalPath,
+    Many,
+    Named,
+    Options,
+    Script,
+    Section,
+    text_as,
+)
 from trainer.user_code import names_a_file
 
 if TYPE_CHECKING:
@@ -48,7 +58,7 @@ class McpServerConfig(Section):
 
 
 class EpisodeConfig(Section):
-    tools: Named[ToolConfig] = Field(default_factory=dict)
+    tools: Named[Annotated[ToolConfig, text_as("source")]] = Field(default_factory=dict)
     """Python tools, by the name that the model calls."""
     tool_file: LocalPath | None = None
     """verl's tool YAML. Its entries are read into `tools`."""
@@ -75,18 +85,9 @@ class EpisodeConfig(Section):
     graded_text: Literal["last_turn", "transcript"] = "last_turn"
     """What the reward function reads: the model's last turn, or as in verl all turns and results."""
 
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _bare_sources(cls, value: Any) -> Any:
-        return with_bare_sources(value) if isinstance(value, dict) else value
-
     @property
     def has_tools(self) -> bool:
         return bool(self.tools or self.mcp_servers)
-
-
-def with_bare_sources(tools: dict[str, Any]) -> dict[str, Any]:
-    return {name: {"source": own} if isinstance(own, str) else own for name, own in tools.items()}
 
 
 def episode_faults(config: "Config") -> Iterator[tuple[str, str]]:

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from trainer.config.episodes import with_bare_sources
 from trainer.config.fields import resolve_path
 from trainer.config.layers import locate, merge, suggest
 from trainer.config.yaml_text import Scalar, Tree, read_yaml
@@ -25,8 +24,10 @@ def with_tool_file_read(tree: Tree, config_file: Path) -> Tree:
         raise BadInput(f"{where}: {error}") from None
     if not file.is_file():
         raise BadInput(f"{where}: no such file: {file}")
-    own = episode.get("tools") or {}
-    tools = merge(_read_tools(file), with_bare_sources(own)) if isinstance(own, dict) else own
+    tools = episode.get("tools") or {}
+    if isinstance(tools, dict):
+        entries = {name: {"source": own} if isinstance(own, str) else own for name, own in tools.items()}
+        tools = merge(_read_tools(file), entries)
     return tree | {"episode": episode | {"tool_file": None, "tools": tools}}
 
 
