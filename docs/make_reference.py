@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-from runner.job import Job, Site
+from runner.job.schema import Job, Site
 from trainer.config import Config
 from trainer.identity import FREE_KEYS
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from runner.job import Job, Site
+from runner.job.schema import Job, Site
 from trainer.config import Config
 
 WITH_UNITS = ("time", "memory_per_device", "device_memory")

@@ -10,7 +10,7 @@ import typer
 
 from runner.commands import comparing, doctor, errands, jobs, runs
 from runner.examples import init
-from runner.logs import plain
+from runner.runs.logs import plain
 from runner.verl.command import import_verl
 from trainer.errors import EXIT_BAD_INPUT, EXIT_FAILED, BadInput, RunError
 

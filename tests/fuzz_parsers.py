@@ -15,9 +15,9 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["runner", "trainer", "yaml"]):
-    from runner.plan import Layers
-    from runner.points import expand
-    from runner.units import parse_megabytes, parse_minutes
+    from runner.job.plan import Layers
+    from runner.job.units import parse_megabytes, parse_minutes
+    from runner.sweep.points import expand
     from runner.verl import report, writing
     from runner.verl.conversion import convert
     from runner.verl.limits import within_limits

@@ -11,7 +11,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from runner.attempts import read_attempts
+from runner.host.attempts import read_attempts
 from tests.support.task import results_of, succeeded, weights_of
 
 FAULTS, SEED = int(os.environ.get("SOAK_FAULTS", 50)), int(os.environ.get("SOAK_SEED", 0))

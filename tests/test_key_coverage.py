@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from runner.job import Job
+from runner.job.schema import Job
 from tests.support.task import ROOT
 from trainer.config import Config
 

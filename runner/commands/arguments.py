@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from runner.plan import find_site, load_site, output_folder
+from runner.job.plan import find_site, load_site, output_folder
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job file.", show_default=False)]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Job or config keys to set.")]

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from runner.commands.arguments import SiteFile, site_output
-from runner.plan import find_site
-from runner.registry import find_run, find_runs
+from runner.job.plan import find_site
 from runner.report.text import one_line
+from runner.runs.registry import find_run, find_runs
 from trainer.errors import BadInput, Faults
 from trainer.run_folder import RunFolder, write_file
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import typer
 
-from runner.launch import Submission
-from runner.plan import Plan
-from runner.registry import run_name
-from runner.status import read_statuses
+from runner.host.launch import Submission
+from runner.job.plan import Plan
+from runner.runs.registry import run_name
+from runner.runs.status import read_statuses
 from trainer.errors import EXIT_FAILED
 from trainer.run_folder import RunFolder
 
@@ -17,7 +17,7 @@ EXIT_INTERRUPTED = 130
 
 def attend(plans: Sequence[Plan], wait: bool, runs: Sequence[RunFolder] = ()) -> None:
     """`plans` were just handed over. `runs` are all that must finish, where those are more."""
-    from runner.attend import report_end, take_turns, wait_for
+    from runner.submission.attend import report_end, take_turns, wait_for
 
     runs, local = runs or [plan.run for plan in plans], [plan for plan in plans if plan.is_local]
     if not wait and not local:

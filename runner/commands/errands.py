@@ -10,8 +10,8 @@ from typer.core import TyperCommand
 
 from runner.commands.arguments import JobFile, Local, Overrides, SiteFile, Wait, site_output
 from runner.commands.endings import announce, attend
-from runner.plan import find_site, has_slurm, make_plan
-from runner.registry import find_runs
+from runner.job.plan import find_site, has_slurm, make_plan
+from runner.runs.registry import find_runs
 from trainer.errors import BadInput
 from trainer.run_folder import split_step
 
@@ -32,7 +32,7 @@ def evaluate(
     source: Source, overrides: Overrides = None, site: SiteFile = None, local: Local = False, wait: Wait = False
 ) -> None:
     """Queue an evaluation of a checkpoint on the run's validation sets, or others: validation.sets.NAME.data=FILE."""
-    from runner import errands
+    from runner.submission import errands
 
     name, step = split_step(source)
     plans = errands.evaluate(find_runs(name, site_output(site)), step, overrides or (), local)
@@ -55,7 +55,7 @@ def export(
     wait: Wait = False,
 ) -> None:
     """Queue the writing of a checkpoint as a Hugging Face folder. The job asks for no accelerator."""
-    from runner import errands
+    from runner.submission import errands
 
     overrides, (name, step) = list(arguments or ()), split_step(source)
     folder = Path(overrides.pop(0)).expanduser().absolute() if overrides and not _OVERRIDE.match(overrides[0]) else None
@@ -91,7 +91,7 @@ def execute(
     """
     if not (words := context.meta["command"]):
         raise BadInput("give the command after `--`, as in: python -m runner exec JOB -- python script.py")
-    from runner import errands
+    from runner.submission import errands
 
     plan = make_plan(job, [*errands.NO_SAMPLING, *(overrides or ())], find_site(site), local or not has_slurm())
     plans = [errands.execute(plan, words)]

@@ -3,15 +3,15 @@
 import shlex
 from collections.abc import Sequence
 
-from runner.arrays import array_id
 from runner.commands.endings import announce, attend
-from runner.launch import Submission
-from runner.plan import Plan
-from runner.registry import run_name
-from runner.submit import Intent, submit
-from runner.submit_sweep import Entry
-from runner.sweep_folder import SweepFolder
-from runner.tables import cost, tally
+from runner.host.launch import Submission
+from runner.job.plan import Plan
+from runner.queueing.arrays import array_id
+from runner.runs.registry import run_name
+from runner.runs.sweep_folder import SweepFolder
+from runner.runs.tables import cost, tally
+from runner.submission.run import Intent, submit
+from runner.submission.sweep import Entry
 
 
 def go_on_with_run(plan: Plan, intent: Intent, wait: bool) -> None:

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from runner.allocation import allocation_id
 from runner.commands.arguments import JobFile, Json, Local, Overrides, SiteFile, Wait, site_output
-from runner.logs import plain
-from runner.plan import Layers, Plan, find_site, has_slurm, override_key
-from runner.registry import find_run
-from runner.sweep import Sweep, plan_sweep
-from runner.tables import points_table
+from runner.job.allocation import allocation_id
+from runner.job.plan import Layers, Plan, find_site, has_slurm, override_key
+from runner.runs.logs import plain
+from runner.runs.registry import find_run
+from runner.runs.tables import points_table
+from runner.sweep.planning import Sweep, plan_sweep
 from trainer.errors import BadInput
 from trainer.run_folder import RunFolder
 
 # Commands import what reads models and data late, so that `status` and `--dry-run` answer at once.
 if TYPE_CHECKING:
-    from runner.checks import Checked
+    from runner.checks.plans import Checked
 
 Axes = Annotated[
     list[str] | None,
@@ -68,19 +68,19 @@ def submit(
         layers = Layers(job, [f"model.path={model}", *arguments], find_site(site), is_local)
     sweep, plans = _plan(layers, arguments, axes, restart)
     if parent:
-        from runner.chain import follow_parent
+        from runner.submission.chain import follow_parent
 
         plans = follow_parent(parent, plans)
         sweep = sweep and dataclasses.replace(sweep, plans=plans)
     if dry_run:
-        from runner.preview import preview, preview_sweep
+        from runner.submission.preview import preview, preview_sweep
 
         print(*(preview_sweep(sweep, restart) if sweep else preview(plans[0])), sep="\n")
         return
-    from runner.branch import Branch
     from runner.commands.handing_over import go_on_with_run, report_sweep
-    from runner.submit import Intent
-    from runner.submit_sweep import submit_sweep
+    from runner.runs.branch import Branch
+    from runner.submission.run import Intent
+    from runner.submission.sweep import submit_sweep
 
     intent = Intent(restart, branch=Branch.find(source, plans[0].home.path.parent) if source else None)
     if not is_local and (job_id := allocation_id()):
@@ -100,10 +100,10 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Make every check of `submit`, and report on the data and a sweep's points. It downloads no weights."""
-    from runner.checks import check_plan
-    from runner.device_memory import describe
-    from runner.submit import require_same, require_unused
-    from runner.submit_sweep import check_sweep
+    from runner.checks.device_memory import describe
+    from runner.checks.plans import check_plan
+    from runner.submission.run import require_same, require_unused
+    from runner.submission.sweep import check_sweep
 
     sweep, plans = _plan(Layers(job, overrides or (), find_site(site), local), overrides or (), axes)
     if sweep:
@@ -131,7 +131,7 @@ def check(
 
 def fetch(job: JobFile, overrides: Overrides = None, axes: Axes = None, site: SiteFile = None) -> None:
     """Download a job's or a sweep's models, data, image and requirements, for nodes that have no internet."""
-    from runner.fetch import fetch_plans
+    from runner.software.fetch import fetch_plans
 
     _, plans = _plan(Layers(job, overrides or (), find_site(site), False), overrides or (), axes)
     for key, path in fetch_plans(plans):

@@ -9,14 +9,14 @@ import typer
 
 from runner.commands.arguments import Json, Local, Overrides, RunName, SiteFile, Wait, site_output
 from runner.commands.endings import EXIT_INTERRUPTED
-from runner.launch import home_folder
-from runner.logs import LogReader, plain
-from runner.plan import override_key
-from runner.point_faults import PointFaults
-from runner.registry import find_runs, known_runs
-from runner.status import read_statuses
-from runner.sweep_folder import SweepFolder
-from runner.tables import status_table, tally
+from runner.host.launch import home_folder
+from runner.job.plan import override_key
+from runner.job.point_faults import PointFaults
+from runner.runs.logs import LogReader, plain
+from runner.runs.registry import find_runs, known_runs
+from runner.runs.status import read_statuses
+from runner.runs.sweep_folder import SweepFolder
+from runner.runs.tables import status_table, tally
 from trainer.errors import EXIT_FAILED, BadInput
 from trainer.run_folder import RunFolder
 
@@ -48,7 +48,7 @@ def status(
     elif watch:
         from rich.console import Console
 
-        from runner import follow
+        from runner.runs import follow
 
         try:
             follow.watch(folders, Console())
@@ -98,11 +98,11 @@ def resume(
     ] = False,
 ) -> None:
     """Go on with a run, or a sweep's unfinished points: after an interruption, with more steps or other resources."""
-    from runner.chain import follow_recorded_parents
     from runner.commands.handing_over import go_on_with_run, report_sweep
-    from runner.resume import recorded_plan, with_own_files
-    from runner.submit import Intent, require_idle
-    from runner.submit_sweep import resume_points
+    from runner.job.resume import recorded_plan, with_own_files
+    from runner.submission.chain import follow_recorded_parents
+    from runner.submission.run import Intent, require_idle
+    from runner.submission.sweep import resume_points
 
     folders, arguments = find_runs(run, site_output(site)), overrides or []
     sweep, faults, plans = SweepFolder(home_folder(folders[0])), PointFaults(), []
@@ -130,7 +130,7 @@ def cancel(
     site: SiteFile = None,
 ) -> None:
     """End runs, sweeps or single points. Each saves first, and is not requeued."""
-    from runner.cancel import cancel as cancel_runs
+    from runner.runs.cancel import cancel as cancel_runs
 
     output = site_output(site)
     for name in runs:
@@ -149,8 +149,8 @@ def _find_all(names: Sequence[str], output: Path) -> list[RunFolder]:
 def _follow(readers: Sequence[LogReader]) -> None:
     from rich.console import Console
 
-    from runner.attend import report_end
-    from runner.follow import follow, follow_many
+    from runner.runs.follow import follow, follow_many
+    from runner.submission.attend import report_end
 
     try:
         runs = [reader.run for reader in readers]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from runner.attempts import CANCELLED, FAILED, FINISHED
+from runner.host.attempts import CANCELLED, FAILED, FINISHED
 from runner.report.rows import Row, make_rows
 from runner.report.runs import Run, read_runs
 from runner.report.text import count

@@ -8,7 +8,7 @@ from itertools import islice
 import jinja2
 from markupsafe import Markup
 
-from runner.attempts import device_hours
+from runner.host.attempts import device_hours
 from runner.report.charts import COLOURS, colour_of, draw
 from runner.report.comparison import (
     ENTROPY,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from runner.job import Site
+from runner.job.schema import Site
 from runner.report.runs import Run
 from runner.report.settings import Setting, differing
 from runner.report.text import figure

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.attempts import Attempt, read_attempts
+from runner.host.attempts import Attempt, read_attempts
 from runner.report.settings import Settings, read_contents, run_settings
-from runner.status import Status, read_statuses
+from runner.runs.status import Status, read_statuses
 from trainer.errors import Faults
 from trainer.history import read_metrics
 from trainer.run_folder import RunFolder

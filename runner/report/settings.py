@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel
 
-from runner.freeze import UserCode
-from runner.job import Job, Site
-from runner.launch import job_file
-from runner.plan import make_plan
+from runner.host.launch import job_file
+from runner.job.plan import make_plan
+from runner.job.schema import Job, Site
+from runner.queueing.freeze import UserCode
 from trainer.config import Config, load_config
 from trainer.config.fields import GENERATED_DATA
 from trainer.config.layers import validate

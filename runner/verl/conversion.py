@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError, validate_call
 
-from runner.job import Job
+from runner.job.schema import Job
 from runner.verl.gaps import FILL_IN, causes, drop_gaps, spell_gaps
 from runner.verl.keys import Keys, Missing, fits, load_keys
 from runner.verl.lines import Line, Near, Noted, Unusable

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from runner.logs import plain
+from runner.runs.logs import plain
 from trainer.config.yaml_text import read_text
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import FiniteFloat, PositiveInt, TypeAdapter, ValidationError
 
-from runner.job import MAX_NAME_BYTES
+from runner.job.schema import MAX_NAME_BYTES
 from runner.verl.lines import Near, Noted, Unusable
 from trainer.config.fields import Many
 from trainer.config.rules import ADVANTAGES, LOSSES, OWNED_VLLM_KEYS

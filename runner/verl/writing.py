@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.job import Job
-from runner.plan import make_plan
+from runner.job.plan import make_plan
+from runner.job.schema import Job
 from runner.verl.values import Location
 from trainer.config.layers import merge
 from trainer.config.yaml_text import Tree, dump_yaml

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from runner.attempts import read_attempts
+from runner.host.attempts import read_attempts
 from tests.support.task import Task, metrics_of, results_of, run_module, succeeded, weights_of
 from trainer import build
 from trainer.checkpoint.shelf import checkpoint_at

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from runner.checks import check_plan
-from runner.plan import make_plan
+from runner.checks.plans import check_plan
+from runner.job.plan import make_plan
 from tests.support.task import ROOT, run_module, succeeded
 from trainer.errors import BadInput
 
@@ -46,7 +46,7 @@ def test_offline_a_hub_name_needs_a_full_cache_and_becomes_a_local_path(task, ti
 
 
 def test_a_job_that_does_not_fit_is_refused_before_any_download(task, monkeypatch):
-    monkeypatch.setattr("runner.checks.localize", lambda *_, **__: pytest.fail("a download began"))
+    monkeypatch.setattr("runner.checks.plans.localize", lambda *_, **__: pytest.fail("a download began"))
     with pytest.raises(BadInput, match=r"doesn't fit this machine.*2 nodes and 64 cuda devices.*--dry-run"):
         check(task, "resources={accelerator: cuda, nodes: 2, devices_per_node: 64}")
 

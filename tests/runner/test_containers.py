@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.attempts import read_attempts
+from runner.host.attempts import read_attempts
 from tests.support.containers import APPTAINER_BIN, IMAGE, only_wheels_in, write_wheel
 from tests.support.task import metrics_of, run_module, succeeded, weights_of
 from tests.support.waiting import wait_for, wait_for_step

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from hardware import PLATFORMS
-from runner.doctor import judge_partition
-from runner.node import require_devices
+from runner.node.__main__ import require_devices
+from runner.submission.doctor import judge_partition
 from tests.support.cluster import broken_scontrol
 from tests.support.task import run_module
 from trainer.errors import BadInput

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from runner.attempts import AttemptFiles, read_attempts
+from runner.host.attempts import AttemptFiles, read_attempts
 from tests.support.task import ROOT, metrics_of, run_module, succeeded, weights_of
 from tests.support.waiting import wait_for
 from trainer.identity import describe_model

@@ -8,15 +8,15 @@ from unittest import mock
 
 import pytest
 
-from runner.attempts import Attempt, AttemptFiles, record_attempt
-from runner.child import Child, Start
-from runner.executors import queue
-from runner.launch import Submission
-from runner.make_launch import make_launch
-from runner.node import Node
-from runner.plan import Layers, make_plan
-from runner.status import read_statuses
-from runner.sweep import plan_sweep
+from runner.host.attempts import Attempt, AttemptFiles, record_attempt
+from runner.host.child import Child, Start
+from runner.host.launch import Submission
+from runner.job.make_launch import make_launch
+from runner.job.plan import Layers, make_plan
+from runner.node.__main__ import Node
+from runner.queueing.executors import queue
+from runner.runs.status import read_statuses
+from runner.sweep.planning import plan_sweep
 from tests.support.task import run_module
 from tests.support.waiting import wait_for
 from trainer.errors import BadInput, Stopped
@@ -88,7 +88,7 @@ def test_ray_is_sized_and_guarded_as_the_job_says_however_large_the_node(
     launch, files = first_attempt(task, resources, f"network.ray_token={token}")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(bound_cores)))
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**40))
-    monkeypatch.setattr("runner.node.require_tokens", lambda: None)
+    monkeypatch.setattr("runner.node.__main__.require_tokens", lambda: None)
     with (
         mock.patch.dict(os.environ, TMPDIR=str(tmp_path)),
         mock.patch.object(RayNode, "start", autospec=True, side_effect=Stopped) as start,

@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from runner.attempts import AttemptFiles, read_attempts
+from runner.host.attempts import AttemptFiles, read_attempts
 from tests.support.task import ROOT, Task, metrics_of, results_of, run_module, succeeded, weights_of
 from tests.support.waiting import wait_for, wait_for_step
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from runner.child import Start
-from runner.entry import setup_lines
-from runner.freeze import UserCode
-from runner.job import Job
-from runner.make_launch import make_launch
-from runner.plan import make_plan
-from runner.preview import preview
+from runner.host.child import Start
+from runner.host.entry import setup_lines
+from runner.job.make_launch import make_launch
+from runner.job.plan import make_plan
+from runner.job.schema import Job
+from runner.queueing.freeze import UserCode
+from runner.submission.preview import preview
 from trainer.errors import BadInput
 
 TEXTS = {

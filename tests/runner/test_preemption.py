@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from runner.attempts import read_attempts
+from runner.host.attempts import read_attempts
 from tests.support.cluster import broken_scontrol
 from tests.support.task import results_of, succeeded, weights_of
 from tests.support.waiting import wait_for, wait_for_step

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from runner.inventory import Inventory
-from runner.requirements import install_requirements
+from runner.software.inventory import Inventory
+from runner.software.requirements import install_requirements
 from tests.support.containers import only_wheels_in, write_wheel
 from tests.support.task import run_module, succeeded
 from trainer.errors import BadInput

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from runner.commands.jobs import _plan
-from runner.plan import Layers, make_plan
-from runner.preview import preview
+from runner.job.plan import Layers, make_plan
+from runner.submission.preview import preview
 from tests.support.models import CHAT_TEMPLATE, save_tiny_classifier, save_tiny_model, save_tokenizer
 from tests.support.task import ROOT, metrics_of, succeeded
 from trainer.config import load_config

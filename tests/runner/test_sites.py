@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from runner.container import Container
-from runner.entry import entry_lines
-from runner.images import pull_command
-from runner.job import Site
-from runner.plan import make_plan
-from runner.preview import preview
-from runner.software import check_site
+from runner.host.container import Container
+from runner.host.entry import entry_lines
+from runner.job.images import pull_command
+from runner.job.plan import make_plan
+from runner.job.schema import Site
+from runner.software.preparation import check_site
+from runner.submission.preview import preview
 from tests.support.task import ROOT, succeeded
 from trainer.errors import BadInput
 

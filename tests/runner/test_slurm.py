@@ -10,7 +10,7 @@ from statistics import fmean
 
 import pytest
 
-from runner.attempts import AttemptFiles, read_attempts
+from runner.host.attempts import AttemptFiles, read_attempts
 from tests.support.task import ROOT, metrics_of, rows_of, succeeded
 from tests.support.waiting import wait_for, wait_for_step
 from trainer.backends.shards import load_shards

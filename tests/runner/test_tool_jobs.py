@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from runner.checks import check_plan
-from runner.freeze import Freezer, UserCode
-from runner.plan import make_plan
-from runner.submit import find_changes
+from runner.checks.plans import check_plan
+from runner.job.plan import make_plan
+from runner.queueing.freeze import Freezer, UserCode
+from runner.submission.run import find_changes
 from tests.support.tools import tool_overrides
 from trainer.config import Config
 from trainer.errors import BadInput

@@ -5,10 +5,10 @@ from dataclasses import asdict
 
 import pytest
 
-from runner.attempts import Attempt
 from runner.cli import main
-from runner.job import Job
-from runner.launch import Submission, job_file
+from runner.host.attempts import Attempt
+from runner.host.launch import Submission, job_file
+from runner.job.schema import Job
 from trainer.config import load_config
 from trainer.config.yaml_text import dump_yaml
 from trainer.identity import identify, new_record

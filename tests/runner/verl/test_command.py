@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from runner.plan import make_plan
+from runner.job.plan import make_plan
 from runner.verl.command import import_verl
 from runner.verl.reading import read_recipe
 from tests.support.task import run_module, succeeded

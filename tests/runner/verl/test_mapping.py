@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.job import Job
+from runner.job.schema import Job
 from runner.verl.conversion import UNKNOWN, convert
 from runner.verl.gaps import FILL_IN
 from runner.verl.keys import fits, load_keys

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.plan import make_plan
+from runner.job.plan import make_plan
 from runner.verl.command import import_verl
 from runner.verl.conversion import convert
 from runner.verl.gaps import causes

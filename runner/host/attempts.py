@@ -1,0 +1,135 @@
+"""The attempts of a run: how each gets its number, what its nodes tell each other, and what is recorded."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shutil
+import uuid
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from trainer.run_folder import AttemptFolder, RunFolder, is_present, write_json
+
+FINISHED, FAILED, CANCELLED, INTERRUPTED, REQUEUED = (
+    "finished",
+    "failed",
+    "cancelled",
+    "interrupted",
+    "requeued",
+)
+"""What became of the run after an attempt."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """An entry of `attempts` in `run.json`."""
+
+    number: int
+    job_id: str
+    nodes: list[str]
+    devices: int
+    started: float
+    start_checkpoint: str | None
+    start_step: int
+    ended: float | None = None
+    cause: str | None = None
+    """Why it ended."""
+    outcome: str | None = None
+    message: str = ""
+    is_fruitful: bool = False
+
+    @property
+    def reason(self) -> str:
+        return ": ".join(filter(None, [self.cause, self.message]))
+
+
+def read_attempts(run: RunFolder) -> list[Attempt]:
+    return [Attempt(**entry) for entry in run.read_record()["attempts"]]
+
+
+def record_attempt(run: RunFolder, attempt: Attempt) -> None:
+    record = run.read_record()
+    entries = {entry["number"]: entry for entry in record["attempts"]} | {attempt.number: asdict(attempt)}
+    write_json(run.record_file, record | {"attempts": [entries[number] for number in sorted(entries)]})
+
+
+def device_hours(attempts: Sequence[Attempt]) -> float:
+    return sum(((attempt.ended or attempt.started) - attempt.started) * attempt.devices for attempt in attempts) / 3600
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """What a supervisor says of itself, over and over."""
+
+    count: int
+    oom_kills: int
+    exit_code: int | None = None
+    """Its child's."""
+
+
+class AttemptFiles(AttemptFolder):
+    @classmethod
+    def claim(cls, run: RunFolder, key: str) -> tuple[int, AttemptFiles]:
+        """All nodes of an attempt have the same key, and come to the same number without a leader.
+
+        A rename onto a folder that holds a file fails, so only the first to try a number gets it.
+        """
+        draft = run.logs / f".claim-{uuid.uuid4().hex}"
+        draft.mkdir(parents=True)
+        (draft / "key").write_text(key)
+        number = max(len(run.attempts()), 1)
+        # One that is recorded and has no folder is an old one, whose logs were deleted.
+        if number == run.last_recorded_attempt() and not is_present(run.attempt(number).path):
+            number += 1
+        try:
+            while True:
+                path = run.attempt(number).path
+                try:
+                    draft.rename(path)
+                except OSError:
+                    if not path.is_dir():
+                        raise
+                with contextlib.suppress(FileNotFoundError):
+                    if (path / "key").read_text() == key:
+                        return number, cls(path)
+                number += 1
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    @property
+    def token_file(self) -> Path:
+        return self.path / "ray-token"
+
+    @property
+    def done_file(self) -> Path:
+        return self.path / "done"
+
+    @property
+    def stall_file(self) -> Path:
+        return self.path / "stalled"
+
+    def stacks_file(self, rank: int) -> Path:
+        return self.path / f"stacks-{rank}.txt"
+
+    def joined_file(self, rank: int) -> Path:
+        return self.path / f"joined-{rank}"
+
+    def log_file(self, rank: int) -> Path:
+        return self.path / f"node-{rank}.log"
+
+    def pulse_file(self, rank: int) -> Path:
+        return self.path / f"pulse-{rank}"
+
+    def write_pulse(self, rank: int, pulse: Pulse) -> None:
+        """In place and at one length, which works on a full disk."""
+        file = self.pulse_file(rank)
+        with contextlib.suppress(OSError), file.open("r+" if file.exists() else "w") as stream:
+            stream.write(json.dumps(asdict(pulse)).ljust(100))
+
+    def read_pulse(self, rank: int) -> Pulse | None:
+        try:
+            return Pulse(**json.loads(self.pulse_file(rank).read_bytes()))
+        except (OSError, ValueError):
+            return None

@@ -1,0 +1,1 @@
+"""From job and site files to the plan of a run."""

@@ -1,0 +1,41 @@
+"""The allocation that the user is in, as from `salloc`, in which `--local` runs a job as a step."""
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+
+from runner.host.scheduler import job_fields, scontrol, seconds_left
+from trainer.errors import BadInput
+
+
+@dataclass(frozen=True)
+class Allocation:
+    job_id: str
+    nodes: list[str]
+    """In the order in which Slurm ranks a step's tasks."""
+    cpus_per_node: int
+    """On the node that has the fewest."""
+
+    def seconds_left(self) -> float | None:
+        return seconds_left(job_fields(self.job_id))
+
+
+def allocation_id() -> str | None:
+    """None also where a job's variables are set but no step can be started, as in a container."""
+    return os.environ.get("SLURM_JOB_ID") if shutil.which("srun") else None
+
+
+def current_allocation() -> Allocation | None:
+    if not (job_id := allocation_id()):
+        return None
+    job = job_fields(job_id)
+    if job.get("JobState") != "RUNNING":
+        raise BadInput(
+            f"--local: SLURM_JOB_ID names job {job_id}, which Slurm does not show as running. Leave the shell of that "
+            "allocation, or unset the variable to run on this machine"
+        )
+    nodes = scontrol("show", "hostnames", job["NodeList"])[1].split()
+    # Such as `72(x2),36`.
+    counts = re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    return Allocation(job_id, nodes, min(map(int, counts), default=int(job["NumCPUs"]) // len(nodes)))

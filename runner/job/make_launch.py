@@ -1,0 +1,87 @@
+"""From a plan to its `Launch`: all that the nodes need to know, with no part of the job's schema."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner.host.container import PYXIS, Container
+from runner.host.launch import Launch, home_folder
+from runner.job.plan import Plan, output_folder
+from trainer.run_folder import RunFolder
+from trainer.user_code import CODE_PATH_VARIABLE
+
+CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
+
+
+def make_launch(plan: Plan, code_path: Sequence[Path], packages: Path | None = None) -> Launch:
+    """`packages` is the folder of the job's requirements."""
+    job, platform, resources = plan.job, plan.platform, plan.job.resources
+    mask = platform.visibility_variable
+    variables: dict[str, str | None] = {
+        "HF_HUB_OFFLINE": "1",
+        "DO_NOT_TRACK": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        **({"PYTHONNOUSERSITE": "1"} if plan.image else {}),
+        CODE_PATH_VARIABLE: os.pathsep.join(map(str, code_path)) or None,
+        # submitit's local executor overwrites the mask.
+        **({mask: os.environ.get(mask)} if plan.is_on_this_machine and mask else {}),
+        **platform.job_variables(job.network.interface),
+        **job.env,
+    }
+    return Launch(
+        is_local=plan.is_local,
+        python=plan.node_python,
+        accelerator=platform.name,
+        nodes=resources.nodes,
+        devices_per_node=resources.devices_per_node,
+        cpus_per_node=plan.cpus_per_node,
+        megabytes_per_node=plan.megabytes_per_node,
+        needs_ray=plan.placement.needs_ray and (not plan.command or plan.command.replaces_train),
+        interface=job.network.interface,
+        join_seconds=job.network.join_seconds,
+        ray_token=job.network.ray_token,
+        variables=variables,
+        cache_variables=[*CACHE_VARIABLES, *platform.cache_variables],
+        limit_seconds=resources.time * 60,
+        warning_seconds=plan.warning_seconds,
+        # An errand has no heartbeat, and saves no progress.
+        stall_seconds=(resources.time if plan.command else job.stall_minutes) * 60,
+        max_fruitless_attempts=1 if plan.command else job.max_fruitless_attempts,
+        max_device_hours=job.max_device_hours,
+        host_libraries=str(plan.home.host_libraries),
+        step_nodes=plan.allocation.nodes[: resources.nodes] if plan.allocation else None,
+        after=str(plan.after.path) if plan.after else None,
+        command=plan.command,
+        container=_container(plan, packages) if plan.image else None,
+        setup_scripts=list(platform.setup_scripts),
+        python_path=[str(path) for path in (plan.home.own_code, packages) if path],
+        mask_variable=mask,
+    )
+
+
+def _container(plan: Plan, packages: Path | None) -> Container:
+    """Code and data are frozen in the run's folder. The folder above it is mounted, since a name may hold commas."""
+    job, platform = plan.job, plan.platform
+    output = home_folder(RunFolder(output_folder(job) / job.name)).parent
+    paths = [
+        *(output, job.cache, packages, *plan.folders),
+        plan.after.path.parent if plan.after else None,
+        *(own if own.is_absolute() else _hub_folder(job.cache) for own in map(Path, plan.config.model_paths.values())),
+    ]
+    return Container(
+        runtime=job.container.runtime,
+        image=str(plan.image),
+        site_mounts=job.container.mounts,
+        paths=[str(path) for path in paths if path],
+        driver_paths=list(platform.driver_paths),
+        device_flags=list(platform.apptainer_flags),
+        device_variables=dict(platform.enroot_variables) if job.container.runtime == PYXIS else {},
+        setup=job.container.setup,
+    )
+
+
+def _hub_folder(cache: Path | None) -> Path:
+    """For a model whose folder is not known yet."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return cache or Path(HF_HUB_CACHE)

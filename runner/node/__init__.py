@@ -1,0 +1,1 @@
+"""What a supervisor starts, in the job's container if it has one."""

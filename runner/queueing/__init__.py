@@ -1,0 +1,1 @@
+"""Freezing what a job needs, and giving it to submitit."""

@@ -1,0 +1,1 @@
+"""Runs that exist: finding, watching and ending them, and starting from them."""

@@ -1,0 +1,67 @@
+"""Starts a new run from another's checkpoint."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.runs.registry import find_run
+from trainer.checkpoint.shelf import Checkpoint, checkpoint_at
+from trainer.errors import BadInput
+from trainer.identity import Identity, differences
+from trainer.run_folder import RunFolder, split_step
+
+
+@dataclass(frozen=True)
+class Branch:
+    parent: RunFolder
+    checkpoint: Checkpoint
+
+    @classmethod
+    def find(cls, reference: str, output: Path) -> "Branch":
+        name, step = split_step(reference)
+        parent = find_run(name, output)
+        checkpoint = checkpoint_at(parent, step)
+        if not checkpoint.is_resumable():
+            raise BadInput(
+                f"--from: {checkpoint.path} holds weights alone. Export it with `python -m trainer export` and set "
+                "model.path, or keep such checkpoints whole with checkpoint.kept_contents=all"
+            )
+        return cls(parent, checkpoint)
+
+    @property
+    def label(self) -> str:
+        return str(self.checkpoint.path)
+
+    def require_fit(self, identity: Identity) -> None:
+        begun = self.parent.read_record()["identity"]
+        if changed := [key for key in identity if key.startswith("model.lora.") and identity[key] != begun.get(key)]:
+            raise BadInput(f"--from: {self.parent.path} has another {changed[0]}; export it, and set model.path")
+        if identity.get("model.path") != begun["model.path"]:
+            raise BadInput(f"--from: {self.parent.path} began with another model; give the same model.path")
+
+    def plant(self, run: RunFolder, record: dict[str, Any]) -> None:
+        """The branch has the checkpoint and the curves so far, and stands whatever becomes of its parent."""
+        share_checkpoint(self.checkpoint, run.checkpoints)
+        if self.parent.metrics_file.exists():
+            shutil.copyfile(self.parent.metrics_file, run.metrics_file)
+        changes = differences(self.parent.read_record()["identity"], record["identity"])
+        record["branched_from"] = self.label
+        if changes:
+            record["changes"].append(
+                {"step": self.checkpoint.manifest.step, "time": record["created"], "changes": changes}
+            )
+
+
+def share_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
+    for path in {checkpoint.path, checkpoint.weights_path or checkpoint.path}:
+        shutil.copytree(path, folder / path.name, copy_function=_link_or_copy)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """A checkpoint's files are never written to again, so two runs can share them."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -1,0 +1,103 @@
+"""Whether the job or process that carries a run is still there."""
+
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import psutil
+
+from runner.host.attempts import AttemptFiles
+from runner.host.launch import Submission
+from runner.host.scheduler import parse_seconds
+from trainer.run_folder import RunFolder
+
+SQUEUE_SECONDS = 60
+MAX_SILENT_SECONDS = 120
+"""A supervisor whose pulse is older than this is taken for dead. NFS may show a file's time a minute late."""
+
+_WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+_HOLDING_NODES = {"RUNNING", "CONFIGURING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "RESIZING", "STAGE_OUT"}
+
+
+@dataclass(frozen=True)
+class QueueEntry:
+    state: str
+    reason: str = ""
+    seconds_left: int | None = None
+    """To its time limit."""
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in _WAITING
+
+    @property
+    def holds_nodes(self) -> bool:
+        return self.state in _HOLDING_NODES
+
+
+UNKNOWN, GONE = QueueEntry("UNKNOWN"), QueueEntry("GONE")
+
+Queue = dict[str, QueueEntry] | None
+"""By job id. None if Slurm doesn't answer."""
+
+
+def run_unfiltered(command: list[str], timeout_seconds: float | None = None) -> "subprocess.CompletedProcess[str]":
+    """Without the shell's defaults for that command: one such as SQUEUE_PARTITION would hide jobs that it names."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(f"{command[0].upper()}_")}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout_seconds)
+
+
+def ask_slurm(submissions: Iterable[Submission]) -> Queue:
+    """One question, however many there are. `sacct` is never needed, since many sites have none."""
+    ids = sorted({own.job_id.partition("_")[0] for own in submissions if own.job_id and not own.is_local})
+    if not ids:
+        return {}
+    flags = ["--noheader", "--all", "--array", "--states=all", "--format=%i|%T|%L|%r", f"--jobs={','.join(ids)}"]
+    try:
+        reply = run_unfiltered(["squeue", *flags], SQUEUE_SECONDS)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    if reply.returncode:
+        return {} if "Invalid job id" in reply.stderr else None
+    rows = (line.split("|", 3) for line in reply.stdout.splitlines() if line.count("|") >= 3)
+    return {
+        job_id: QueueEntry(state, "waiting" if reason == "None" else reason, parse_seconds(left))
+        for job_id, state, left, reason in rows
+    }
+
+
+def queue_entry(run: RunFolder, submission: Submission, queue: Queue) -> QueueEntry:
+    is_here = submission.host == socket.gethostname()
+    if submission.job_id is None:
+        if submission.is_cancelled or not (is_here and _is_alive(submission.submitter, submission.time)):
+            return GONE
+        return QueueEntry("PENDING", "waits for its turn" if submission.is_local else "being submitted")
+    if not submission.is_local and queue is not None:
+        return queue.get(submission.job_id, GONE)
+    if submission.is_local and is_here:
+        return QueueEntry("RUNNING") if _is_alive(int(submission.job_id), submission.time) else GONE
+    attempts = len(run.attempts())
+    silence = silent_seconds(run, attempts) if attempts >= submission.first_attempt else None
+    if silence is not None and silence < MAX_SILENT_SECONDS:
+        return QueueEntry("RUNNING")
+    return GONE if submission.is_local else UNKNOWN
+
+
+def silent_seconds(run: RunFolder, attempt: int) -> float | None:
+    """Since its first node's last pulse. None if there never was one."""
+    try:
+        return time.time() - AttemptFiles(run.attempt(attempt).path).pulse_file(0).stat().st_mtime
+    except FileNotFoundError:
+        return None
+
+
+def _is_alive(pid: int | None, submitted: float) -> bool:
+    """A process that began much later only has the same id."""
+    try:
+        process = psutil.Process(pid) if pid else None
+        return bool(process and process.status() != psutil.STATUS_ZOMBIE and process.create_time() < submitted + 60)
+    except psutil.Error:
+        return False

@@ -1,0 +1,171 @@
+"""Where runs stand, from their folders and one question to Slurm."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from shlex import quote
+
+from runner.host.attempts import CANCELLED, FAILED, FINISHED, INTERRUPTED, REQUEUED, Attempt
+from runner.host.launch import Submission, batch_logs, home_folder
+from runner.runs.liveness import (
+    GONE,
+    MAX_SILENT_SECONDS,
+    UNKNOWN,
+    Queue,
+    QueueEntry,
+    ask_slurm,
+    queue_entry,
+    silent_seconds,
+)
+from runner.runs.registry import run_name
+from runner.runs.succession import has_finished, unfinished_parent
+from trainer.run_folder import RunFolder
+
+PENDING, RUNNING = "pending", "running"
+
+_GLOSSES = {"JobArrayTaskLimit": " (max_parallel)"}
+
+
+@dataclass(frozen=True)
+class Status:
+    run: RunFolder
+    name: str
+    state: str
+    reason: str
+    step: int
+    restarts: int
+    job_id: str | None
+    is_local: bool
+    is_errand: bool
+    holds_nodes: bool
+    steps: int | None
+    """How many it is to make."""
+    reward: float | None
+    """The mean of its last step."""
+    step_seconds: float | None
+    saved_at: float | None
+    """When its newest checkpoint was written."""
+    seconds_left: int | None
+    """Of the time limit of a running attempt."""
+
+    def to_json(self) -> dict[str, object]:
+        own = {"state": self.state, "step": self.step, "restarts": self.restarts, "job_id": self.job_id}
+        return {"name": self.name, "dir": str(self.run.path), **own, "reason": self.reason}
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in (PENDING, RUNNING)
+
+    @property
+    def is_over(self) -> bool:
+        """And it has given its nodes back."""
+        return not self.is_live and not self.holds_nodes
+
+
+def read_statuses(runs: Sequence[RunFolder]) -> list[Status]:
+    # Slurm is asked first: a job that ends in between has its outcome on record by the time that is read.
+    submissions = [Submission.read(run) for run in runs]
+    queue = ask_slurm(filter(None, submissions))
+    return [_status(run, submission, queue) for run, submission in zip(runs, submissions, strict=True)]
+
+
+def _status(run: RunFolder, submission: Submission | None, queue: Queue) -> Status:
+    entry = queue_entry(run, submission, queue) if submission else GONE
+    record, metrics = run.read_record(), run.last_metrics()
+    attempts, is_errand = [Attempt(**fields) for fields in record["attempts"]], "command" in record
+    if submission is None:
+        is_finished = run.exported_step() == run.saved_step()
+        state, reason = (
+            (FINISHED, "") if is_finished else (INTERRUPTED, "the runner did not start it, and can't watch it")
+        )
+    else:
+        own = [attempt for attempt in attempts if attempt.number >= submission.first_attempt]
+        state, reason = _state(run, submission, own[-1] if own else None, entry)
+        if "after" in record and not own and not submission.is_cancelled:
+            state, reason = _state_as_successor(state, reason, RunFolder(Path(record["after"])))
+        if state == INTERRUPTED and not is_errand:
+            reason += f". To go on: python -m runner resume {quote(str(run.path))}"
+    return Status(
+        run=run,
+        name=run_name(run),
+        state=state,
+        reason=reason,
+        step=int(metrics.get("step", 0)),
+        restarts=max(len(attempts) - 1, 0),
+        job_id=submission.job_id if submission else None,
+        is_local=bool(submission and submission.is_local),
+        is_errand=is_errand,
+        holds_nodes=entry.holds_nodes,
+        steps=record.get("steps"),
+        reward=metrics.get("critic/score/mean"),
+        step_seconds=metrics.get("timing_s/step"),
+        saved_at=_saved_at(run),
+        seconds_left=entry.seconds_left if state == RUNNING else None,
+    )
+
+
+def _state(run: RunFolder, submission: Submission, last: Attempt | None, entry: QueueEntry) -> tuple[str, str]:
+    outcome = last.outcome if last else None
+    if last and outcome in (FINISHED, FAILED, CANCELLED):
+        return str(outcome), "" if outcome == FINISHED else last.reason
+    after = f"; requeued after {last.reason}" if last and outcome == REQUEUED else ""
+    if entry.is_waiting or (entry.state == "COMPLETING" and after):
+        return PENDING, entry.reason + _GLOSSES.get(entry.reason, "") + after
+    if last and outcome == INTERRUPTED:
+        return INTERRUPTED, last.reason
+    if entry.state == "SUSPENDED":
+        return PENDING, "suspended"
+    if entry.holds_nodes:
+        silence = silent_seconds(run, last.number) if last and not last.ended else None
+        if silence and silence > MAX_SILENT_SECONDS:
+            # Slurm takes minutes to miss a node, and then requeues the job. Until then nobody else may start it.
+            return PENDING, f"no sign of life for {silence / 60:.0f} minutes, although its job is still there"
+        return RUNNING, "" if entry.state == "RUNNING" else entry.state.lower()
+    if submission.is_cancelled or entry.state == "CANCELLED":
+        return CANCELLED, "cancelled"
+    if entry is UNKNOWN:
+        return PENDING, "Slurm does not answer, so this is a guess" + after
+    if submission.job_id is None:
+        if submission.is_local:
+            return INTERRUPTED, "its turn never came"
+        return FAILED, "it was never queued; submit it again"
+    if last and not after:
+        error = run.attempt(last.number).first_error()
+        ending = last.cause or ("killed" if entry is GONE else f"Slurm says {entry.state}")
+        state = FAILED if error or entry.state in ("FAILED", "OUT_OF_MEMORY") else INTERRUPTED
+        return state, f"{error['kind']}: {error['message']}" if error else f"{ending}, and it did not come back"
+    # No supervisor got as far as a record.
+    output = _batch_output(run, submission.job_id)
+    if entry.state == "FAILED" or (not last and output):
+        return (
+            FAILED,
+            f"the job ended before it began: {output or f'it wrote nothing. Is {run.path} on shared storage?'}",
+        )
+    hint = "" if last else f" (was it cancelled, or is {run.path} not on shared storage?)"
+    return INTERRUPTED, f"the job has left the queue{hint}{after}"
+
+
+def _state_as_successor(state: str, reason: str, parent: RunFolder) -> tuple[str, str]:
+    """Of a run that has not begun."""
+    if state in (RUNNING, FAILED) or has_finished(parent):
+        return state, reason
+    if state == PENDING:
+        return state, f"{reason} (after {run_name(parent)})"
+    return FAILED, unfinished_parent(parent)
+
+
+def _saved_at(run: RunFolder) -> float | None:
+    for path in run.checkpoint_paths()[-1:]:
+        with contextlib.suppress(FileNotFoundError):
+            return path.stat().st_mtime
+    return None
+
+
+def _batch_output(run: RunFolder, job_id: str) -> str:
+    """The last lines that the batch script printed."""
+    files = (batch_logs(home_folder(run)) / f"{job_id}_{task}_log.out" for task in itertools.count())
+    texts = (file.read_text(errors="replace") for file in itertools.takewhile(Path.is_file, files))
+    lines = [line for text in texts for line in text.splitlines()]
+    return " / ".join([line for line in lines if not line.startswith("submitit INFO")][-4:])

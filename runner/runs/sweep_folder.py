@@ -1,0 +1,67 @@
+"""The layout of a sweep's folder: a run's folder for each point, and what they share."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from runner.host.launch import SWEEP_RECORD
+from trainer.errors import BadInput
+from trainer.run_folder import FORMAT, RunFolder, list_folder, read_json, write_file, write_json
+
+
+@dataclass(frozen=True)
+class SweepRecord:
+    """`sweep.json`, over all submissions."""
+
+    format: int = FORMAT
+    keys: list[str] = field(default_factory=list)
+    """Those that were swept."""
+    points: list[str] = field(default_factory=list)
+    """Their folders' names, in the order in which they came."""
+    max_parallel: int | None = None
+
+
+@dataclass(frozen=True)
+class SweepFolder:
+    path: Path
+
+    @property
+    def record_file(self) -> Path:
+        return self.path / SWEEP_RECORD
+
+    def exists(self) -> bool:
+        return self.record_file.is_file()
+
+    def require_unused(self) -> None:
+        if RunFolder(self.path).exists():
+            raise BadInput(
+                f"{self.path} holds a single run. Give the sweep another name with name=NAME, or move the run aside "
+                "with `submit --restart`"
+            )
+        RunFolder(self.path).require_unused()
+
+    def read_record(self) -> SweepRecord:
+        fields = read_json(self.record_file) if self.exists() else asdict(SweepRecord())
+        if fields.get("format") != FORMAT:
+            raise BadInput(f"{self.record_file} has format {fields.get('format')}, not {FORMAT}; upgrade Baton")
+        return SweepRecord(**fields)
+
+    def write_record(self, record: SweepRecord) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_json(self.record_file, asdict(record))
+
+    def points(self) -> list[RunFolder]:
+        """Those that are there: deleting a point's folder is how one starts it anew."""
+        order = {name: place for place, name in enumerate(self.read_record().points)}
+        runs = (RunFolder(path) for path in list_folder(self.path) if path.name in order)
+        return sorted(filter(RunFolder.exists, runs), key=lambda run: order[run.path.name])
+
+    def read_notes(self, topic: str) -> dict[str, Any]:
+        """What only later submissions need."""
+        file = self.path / "frozen" / f"{topic}.json"
+        return read_json(file) if self.exists() and file.is_file() else {}
+
+    def write_notes(self, topic: str, notes: dict[str, Any]) -> None:
+        (self.path / "frozen").mkdir(parents=True, exist_ok=True)
+        write_file(self.path / "frozen" / f"{topic}.json", json.dumps(notes))

@@ -1,0 +1,1 @@
+"""What the nodes' Python has, and what a job adds to it."""

@@ -1,0 +1,33 @@
+"""Downloads all that jobs need to shared storage, for nodes that have no internet."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner.job.plan import Plan
+from runner.software.preparation import fetch_software, software_key
+from trainer.companions import companion_faults
+from trainer.errors import Faults
+from trainer.model_files import ModelFiles
+from trainer.sources import list_sources, localize
+
+
+def fetch_plans(plans: Sequence[Plan]) -> list[tuple[str, str]]:
+    """Returns each key with the place of its files, once."""
+    distinct = {
+        repr((plan.config.model, plan.config.companions, list_sources(plan.config, "data"))): plan for plan in plans
+    }
+    faults, places = Faults(), []
+    for plan in distinct.values():
+        with faults.gather():
+            config = localize(plan.config, plan.job.cache)
+            data = list_sources(config, "data")
+            places += [*list_sources(config, "model"), *list_sources(config, "companion"), *data]
+            missing = [(key, path) for key, path in data if Path(path).is_absolute() and not Path(path).exists()]
+            faults.add(*(f"{key}: no such file: {path}" for key, path in missing))
+            faults.add(*ModelFiles(config.model.path).weight_faults(), *companion_faults(config))
+    for plan in {software_key(plan): plan for plan in plans}.values():
+        with faults.gather():
+            own = {"container.image": plan.image, "requirements": fetch_software(plan).packages}
+            places += [(key, str(path)) for key, path in own.items() if path]
+    faults.raise_any()
+    return list(dict.fromkeys(places))

@@ -1,0 +1,1 @@
+"""From a job's `sweep` section to a plan for each point."""

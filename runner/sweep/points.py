@@ -1,0 +1,220 @@
+"""From a job's `sweep` section to its points: which keys each one sets."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.job.plan import is_job_key
+from runner.job.schema import NAME_RULE, Job, SweepOptions, is_name
+from trainer.config import Config
+from trainer.config.fields import Section
+from trainer.config.layers import Override, locate, split_override, suggest, takes_integer, validate
+from trainer.config.yaml_text import Scalar, Tree, parse_yaml
+from trainer.errors import BadInput, Faults
+from trainer.seeds import derive_seed
+
+MAX_POINTS = 10_000
+MAX_SETTINGS = 1_000_000
+"""Points times the keys that each one sets."""
+DISTRIBUTIONS = ("uniform", "log_uniform", "choice")
+DRAWN_DIGITS = 4
+"""Significant ones. A folder's name shows all that a value has."""
+
+SHARED_KEYS = ("name", "output", "cache", "sweep")
+RESERVED_LABELS = ("frozen", "logs", "errands", "sweep.json", "run.json")
+"""The sweep's folder has its own use for these."""
+
+
+@dataclass(frozen=True)
+class Point:
+    variant: str | None
+    variant_values: Sequence[Override]
+    axis_values: Sequence[Override]
+    """From the grid and the draw."""
+
+    @property
+    def overrides(self) -> list[Override]:
+        return [*self.variant_values, *self.axis_values]
+
+    @property
+    def written(self) -> str:
+        """For faults, which come before the point has a name."""
+        values = (f"{key}={value}" for key, value in leaves(self.axis_values))
+        return ",".join(filter(None, [self.variant, *values]))
+
+
+class _SweepOnly(Section):
+    sweep: SweepOptions = SweepOptions()
+
+
+def expand(section: Any, arguments: Sequence[str], file: Path) -> tuple[SweepOptions, list[Point]]:
+    """`section` is as it was written, and `arguments` are those of `--sweep`."""
+    options, faults = validate({"sweep": section}, _SweepOnly, file).sweep, Faults()
+    written: Tree = {name: (section or {}).get(name) or {} for name in ("variants", "grid", "random")}
+    grid, random = dict(_axes(written["grid"])), dict(_axes(written["random"]))
+    for argument in arguments:
+        with faults.gather():
+            key, values = _parse_axis(argument)
+            own, other = (grid, random) if isinstance(values, list) else (random, grid)
+            own[key] = values
+            other.pop(key, None)
+    # Null takes back an axis or a variant that an earlier layer gave.
+    grid, random, variants = (
+        {key: value for key, value in part.items() if value is not None} for part in (grid, random, written["variants"])
+    )
+    where = locate({"sweep": section}, "sweep", file)
+    faults.add(*_grid_faults(grid), *_random_faults(random), *_variant_faults(variants))
+    if random and options.random_draws is None:
+        faults.add(f"{where}.random_draws: missing; say how many times to draw, such as sweep.random_draws=20")
+    if not random and (options.random_draws or options.random_seed):
+        faults.add(f"{where}: random_draws and random_seed do nothing without sweep.random; set them to null")
+    if not (grid or random or variants or faults):
+        faults.add(f"{where}: has no grid, variants or random keys; add some, or set sweep=null for a single run")
+    faults.raise_any()
+
+    count = math.prod([len(variants) or 1, *map(len, grid.values()), options.random_draws or 1])
+    if count > MAX_POINTS:
+        size = f"{count:,}" if count < 10**15 else f"about 1e{math.log10(count):.0f}"
+        raise BadInput(f"{where}: {size} points, and a sweep may have {MAX_POINTS:,}; split it, or use sweep.random")
+    choices = [list(variants.values()), *grid.values(), *(own.get("choice", [None]) for own in random.values())]
+    keys = sum(max(map(_count_keys, values), default=0) for values in choices)
+    if count * keys > MAX_SETTINGS:
+        raise BadInput(
+            f"{where}: {count:,} points set {keys:,} keys each, and a sweep may set {MAX_SETTINGS:,} in all; "
+            "move those that don't vary to `set`"
+        )
+    labelled: list[tuple[str | None, list[Override]]]
+    labelled = [(str(label), [(_bare(key), own[key]) for key in own]) for label, own in variants.items()]
+    axes = [[(key, value) for value in values] for key, values in grid.items()]
+    draws = [
+        [(key, _draw(key, random[key], options.random_seed, number)) for key in random]
+        for number in range(options.random_draws or 1)
+    ]
+    points = [
+        Point(label, values, [*combination, *draw])
+        for label, values in labelled or [(None, [])]
+        for draw in draws
+        for combination in itertools.product(*axes)
+    ]
+    for point in points:
+        faults.add(*_key_faults(point))
+    faults.raise_any()
+    return options, points
+
+
+def leaves(overrides: Sequence[Override]) -> Iterator[Override]:
+    """With mappings spelt out as dotted keys."""
+    for key, value in overrides:
+        if isinstance(value, dict) and value:
+            yield from leaves([(name.part(f"{key}.{name}"), inner) for name, inner in value.items()])
+        else:
+            yield key, value
+
+
+def _count_keys(value: Any) -> int:
+    return sum(map(_count_keys, value.values())) if isinstance(value, dict) and value else 1
+
+
+def _bare(key: Scalar) -> Scalar:
+    return key.part(key.removeprefix("set."))
+
+
+def _axes(tree: Tree, prefix: str = "") -> Iterator[tuple[Scalar, Any]]:
+    """Keys may be dotted or nested. The innermost mapping of a random key is its distribution."""
+    for name, value in tree.items():
+        assert isinstance(name, Scalar)
+        if isinstance(value, dict) and value and not (len(value) == 1 and next(iter(value)) in DISTRIBUTIONS):
+            yield from _axes(value, f"{prefix}{name}.")
+        else:
+            yield _bare(name.part(prefix + name)), value
+
+
+def _parse_axis(argument: str) -> tuple[Scalar, Any]:
+    key, text = split_override(argument)
+    if not text.lstrip().startswith(("[", "{")):
+        raise BadInput(f"--sweep {argument}: expected a list, as in '{key}=[{text or '1, 2'}]', or a distribution")
+    return _bare(key), parse_yaml(text)
+
+
+def _grid_faults(grid: dict[Scalar, Any]) -> Iterator[str]:
+    for key, values in grid.items():
+        if isinstance(values, dict) and values:
+            yield f"{key.origin}: sweep.grid: {key}: a distribution belongs under sweep.random"
+        elif not isinstance(values, list) or not values:
+            yield f"{key.origin}: sweep.grid: {key}: expected a list of values, such as [1, 2]"
+
+
+def _random_faults(random: dict[Scalar, Any]) -> Iterator[str]:
+    for key, distribution in random.items():
+        where = f"{key.origin}: sweep.random: {key}"
+        if not isinstance(distribution, dict) or len(distribution) != 1:
+            hint = suggest(key.rpartition(".")[2], DISTRIBUTIONS)
+            yield f"{where}: expected a distribution, such as {{log_uniform: [1e-7, 1e-5]}}; {hint}"
+            continue
+        ((kind, values),) = distribution.items()
+        if kind not in DISTRIBUTIONS:
+            yield f"{where}: {kind} is no distribution; {suggest(kind, DISTRIBUTIONS)}"
+        elif kind == "choice":
+            if not isinstance(values, list) or not values:
+                yield f"{where}: choice takes a list of values"
+        elif not (bounds := _bounds(values)):
+            yield f"{where}: {kind} takes [LOW, HIGH]: two numbers, the lower first"
+        elif kind == "log_uniform" and bounds[0] <= 0:
+            yield f"{where}: log_uniform takes bounds above 0"
+        elif _is_integer(key) and not all(bound.is_integer() for bound in bounds):
+            yield f"{where}: the key takes whole numbers, so its bounds must be whole"
+
+
+def _variant_faults(variants: dict[Scalar, Any]) -> Iterator[str]:
+    for label, values in variants.items():
+        where = f"{label.origin}: sweep.variants.{label}"
+        if not is_name(label):
+            yield f"{where}: a label names a folder, and {NAME_RULE}"
+        elif label in RESERVED_LABELS:
+            yield f"{where}: the sweep's folder has its own use for this name; choose another label"
+        if not isinstance(values, dict):
+            yield f"{where}: expected the keys that it sets, such as {{optim.lr: 1e-6}}, or {{}}"
+
+
+def _key_faults(point: Point) -> Iterator[str]:
+    seen: dict[str, Scalar] = {}
+    for key, _ in leaves(point.overrides):
+        if key.partition(".")[0] in SHARED_KEYS:
+            yield f"{key.origin}: sweep: {key} is the same for all points of a sweep; set it outside `sweep`"
+        elif key.partition(".")[0] == "set" or not all(key.split(".")):
+            yield f"{key.origin}: sweep: {key}: expected a dotted key of the config or the job, such as optim.lr"
+        elif key in seen:
+            yield f"{key.origin}: sweep: {key} is swept twice, also at {seen[key].origin}; keep one"
+        seen[key] = key
+
+
+def _bounds(values: Any) -> tuple[float, float] | None:
+    try:
+        low, high = map(float, values if isinstance(values, list) else ())
+    except (ValueError, TypeError):
+        return None
+    return (low, high) if low < high and math.isfinite(high - low) else None
+
+
+def _is_integer(key: str) -> bool:
+    return takes_integer(Job if is_job_key(key) else Config, key)
+
+
+def _draw(key: Scalar, distribution: Tree, seed: int, number: int) -> Any:
+    """It depends on nothing else, so more draws or another key leave the earlier values as they were."""
+    ((kind, values),) = distribution.items()
+    share = (derive_seed(seed, key, number) >> 10) / 2**53
+    if kind == "choice":
+        return values[int(share * len(values))]
+    low, high = map(float, values)
+    # Whole numbers are rounded down, and the upper bound is one of them.
+    top = high + 1 if _is_integer(key) else high
+    value = low + share * (top - low) if kind == "uniform" else low ** (1 - share) * top**share
+    if _is_integer(key):
+        return key.part(str(int(min(max(math.floor(value), low), high))))
+    # A narrow range needs more digits.
+    digits = DRAWN_DIGITS + max(int(math.log10(max(abs(low), abs(high)) / (high - low))), 0)
+    return Scalar(repr(min(max(float(f"{value:.{digits}g}"), low), high)), key.origin, key.folder)

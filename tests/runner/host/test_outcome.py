@@ -1,0 +1,109 @@
+"""Telling the ends of an attempt apart. The fields and lines are as Slurm 22.05 gave them."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from runner.host.attempts import Attempt, AttemptFiles
+from runner.host.outcome import Evidence, decide, find_cause
+from runner.host.scheduler import SlurmJob, Verdict, read_verdict
+from runner.job.make_launch import make_launch
+from runner.job.plan import make_plan
+
+RUNNING = {"JobState": "RUNNING", "Restarts": "1", "PreemptTime": "None"}
+ENDING, REQUEUED = RUNNING | {"JobState": "COMPLETING"}, {"JobState": "COMPLETING", "Restarts": "2"}
+IN_GRACE = {"PreemptTime": "2026-01-01T00:00:00"}
+
+
+@pytest.mark.parametrize(
+    ("job", "farewell", "verdict"),
+    [
+        (RUNNING, None, Verdict()),
+        (RUNNING | IN_GRACE, None, Verdict("preempted")),
+        (RUNNING | IN_GRACE | {"JobState": "SIGNALING"}, " ", Verdict("preempted")),
+        (REQUEUED, " DUE TO PREEMPTION ", Verdict("preempted", True, True)),
+        (REQUEUED, " DUE TO JOB REQUEUE ", Verdict("requeued", True, True)),
+        (REQUEUED, " DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS ", Verdict("node failure", True, True)),
+        (ENDING, " ", Verdict("cancelled", True)),
+        (ENDING | IN_GRACE, " ", Verdict("cancelled", True)),
+        (ENDING | IN_GRACE, " DUE TO PREEMPTION ", Verdict("preempted", True)),
+        (ENDING | {"Reason": "TimeLimit"}, None, Verdict("time limit", True)),
+        ({}, " ", Verdict("cancelled")),
+        ({}, " DUE TO TIME LIMIT ", Verdict("time limit", True)),
+        ({}, None, Verdict()),
+    ],
+)
+def test_slurms_verdict(job, farewell, verdict):
+    assert read_verdict(job, 1, farewell, Verdict()) == verdict
+
+
+def test_one_unanswered_question_in_a_grace_time_does_not_cancel_a_run(tmp_path, monkeypatch):
+    for answers in ([{}, RUNNING | IN_GRACE], [RUNNING | IN_GRACE, {}]):
+        output = tmp_path / f"{len(answers[0])}.out"
+        job = SlurmJob("7", 1, output)
+        output.write_text("slurmstepd-n1: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***\n")
+        monkeypatch.setattr("runner.host.scheduler.job_fields", lambda _, answers=answers: answers.pop(0))
+        assert not job.verdict().is_killing
+        assert job.verdict() == Verdict("preempted")
+
+
+def error(kind):
+    return {"kind": kind, "message": "learner rank 1 on n2: it broke"}
+
+
+@pytest.mark.parametrize(
+    ("evidence", "cause"),
+    [
+        (Evidence(0, Verdict("preempted")), "finished"),
+        (Evidence(75, Verdict("preempted"), request="time limit"), "preempted"),
+        (Evidence(75, request="time limit"), "time limit"),
+        (Evidence(75, Verdict("preempted"), request="cancelled"), "cancelled"),
+        (Evidence(2, Verdict("preempted"), error=error("bad input")), "bad input"),
+        (Evidence(1, error=error("crash"), silent_nodes=["n2"]), "node failure"),
+        (Evidence(1, error=error("crash"), oom_nodes=["n2"]), "out of memory"),
+        (Evidence(1, error=error("out of memory")), "out of memory"),
+        (Evidence(75, oom_nodes=["n1"]), "stop signal"),
+        (Evidence(None, stall="no work"), "stall"),
+        (Evidence(1, error=error("crash")), "crash"),
+        (Evidence(-9), "crash"),
+    ],
+)
+def test_the_cause(evidence, cause):
+    assert find_cause(evidence)[0] == cause
+
+
+@pytest.mark.parametrize(
+    ("history", "outcome"),
+    [
+        (["time limit+"] * 6, "requeued"),
+        (["preempted"] * 6, "requeued"),
+        (["crash", "stall"], "requeued"),
+        (["crash", "preempted", "out of memory", "time limit"], "failed"),
+        (["crash", "crash", "preempted+", "crash"], "requeued"),
+        (["bad input+"], "failed"),
+        (["node missing"], "failed"),
+        (["cancelled+"], "cancelled"),
+        (["preempted+"] * 10, "interrupted"),
+        (["preempted+"] * 9 + ["finished"], "finished"),
+    ],
+)
+def test_the_outcome_after_attempts_of_a_device_hour_each(task, history, outcome):
+    """A plus marks progress."""
+    launch = make_launch(make_plan(task.job_file, ["max_device_hours=10"], None, False), [])
+    first = Attempt(0, "1", ["n1"], devices=2, started=0, start_checkpoint=None, start_step=0, ended=1800)
+    attempts = [
+        replace(first, number=number, cause=entry.removesuffix("+"), is_fruitful=entry.endswith("+"))
+        for number, entry in enumerate(history, 1)
+    ]
+    assert decide(attempts, 1, launch, Verdict()).outcome == outcome
+    if outcome == "failed" and len(history) > 1:
+        assert decide(attempts, len(history), launch, Verdict()).outcome == "requeued"
+
+
+def test_all_nodes_of_an_attempt_come_to_one_number(task):
+    with ThreadPoolExecutor(8) as nodes:
+        for number in (1, 2, 3):
+            claims = nodes.map(lambda _, key=f"restart {number}": AttemptFiles.claim(task.run(), key)[0], range(8))
+            assert set(claims) == {number}
+    assert sorted(path.name for path in task.run().logs.iterdir()) == [f"attempt-00{n}" for n in (1, 2, 3)]

@@ -1,0 +1,26 @@
+"""What is asked of Slurm about jobs that are under way."""
+
+from runner.host.launch import Submission
+from runner.runs.cancel import cancel
+from runner.runs.status import read_statuses
+from trainer.identity import new_record
+from trainer.run_folder import RunFolder, write_json
+
+
+def test_the_shells_filters_for_squeue_and_scancel_hide_no_job(tmp_path, monkeypatch):
+    scripts = {
+        "squeue": '[ -n "$SQUEUE_PARTITION" ] || echo "7|PENDING|1:00|Priority"',
+        "scancel": f'[ -n "$SCANCEL_PARTITION" ] || echo "$@" > {tmp_path}/cancelled',
+    }
+    for name, line in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
+        (tmp_path / name).chmod(0o700)
+        monkeypatch.setenv(f"{name.upper()}_PARTITION", "another")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    run = RunFolder(tmp_path)
+    write_json(run.record_file, new_record(run, {}))
+    Submission(False, "login", 0, 1, "7").write(run)
+    (status,) = read_statuses([run])
+    assert (status.state, status.reason) == ("pending", "Priority")
+    cancel([status])
+    assert (tmp_path / "cancelled").read_text() == "7\n"
