@@ -44,6 +44,19 @@ def test_one_tower_of_powers_among_63_right_answers_is_one_time_out():
     assert scores[1:] == [Score(1.0, {"acc": 1.0, "pred": "7", "no_answer": 0.0})] * 63
 
 
+def test_a_time_out_has_no_accuracy_whatever_its_score(tmp_path):
+    file = tmp_path / "slow.py"
+    file.write_text(
+        "import time\ndef score(solution_str):\n    time.sleep(float(solution_str))\n    return dict(score=-1, acc=0)\n"
+    )
+    config = RewardConfig(function=f"{file}:score", workers=1, timeout_seconds=0.5, timeout_score=-2)
+
+    async def scenario(grader):
+        return [await grader.grade(seconds, prompt()) for seconds in ("0", "600")]
+
+    assert [(score.value, score.accuracy) for score in with_grader(config, scenario)] == [(-1, 0), (-2, 0)]
+
+
 def test_only_the_grading_itself_counts_toward_the_limit(tmp_path):
     file = tmp_path / "slow.py"
     file.write_text(
