@@ -1,14 +1,16 @@
 """Refuses, before the queue, a critic, reward model or teacher that can't serve this policy and data."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from trainer.config import Config
 from trainer.config.layers import suggest
 from trainer.data import load_tokenizer
-from trainer.errors import BadInput
+from trainer.data.chat import RENDER_ERRORS
+from trainer.errors import BadInput, RewardError
 from trainer.model_checks import model_faults
 from trainer.model_files import ModelFiles
+from trainer.types import Prompt
 
 REWARD_MODEL = "reward.model"
 
@@ -59,6 +61,32 @@ def source_faults(config: Config, sources: Collection[str]) -> Iterator[str]:
             yield f"distillation.by_source.{source}: no row has this data_source; {suggest(source, list(sources))}"
     if options.teachers and (untaught := [source for source in sources if not options.teacher_of(source).path]):
         yield f"distillation.teacher.path: missing, and the rows of {', '.join(untaught)} have no teacher of their own"
+
+
+def reward_model_tokens(tokenizer: Any, prompt: Prompt, response: str) -> Any:
+    """What a reward model with this tokenizer reads."""
+    if not tokenizer.chat_template:
+        question = next((own["content"] for own in reversed(prompt.messages) if own["role"] == "user"), "")
+        return tokenizer(question, response, verbose=False)["input_ids"]
+    chat = [*prompt.messages, {"role": "assistant", "content": response}]
+    try:
+        return tokenizer.apply_chat_template(chat, return_dict=False, tokenizer_kwargs={"verbose": False})
+    except RENDER_ERRORS as error:
+        raise RewardError(f"reward.model.path: its chat template refuses row {prompt.row}: {error}") from error
+
+
+def template_faults(config: Config, prompts: Iterable[Prompt]) -> Iterator[str]:
+    """Of a reward model. Templates refuse by roles, so the first prompt of each order of roles is tried."""
+    if config.reward.model.path is None:
+        return
+    tokenizer, tried = load_tokenizer(config.of_companion(config.reward.model).model), set()
+    try:
+        for prompt in prompts:
+            if (roles := tuple(message["role"] for message in prompt.messages)) not in tried:
+                tried.add(roles)
+                reward_model_tokens(tokenizer, prompt, "A response.")
+    except RewardError as error:
+        yield f"{error}; its roles are {', '.join(roles)}"
 
 
 def _classifier_faults(files: ModelFiles) -> Iterator[str]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.companions import companion_faults, source_faults, tokenizer_faults
+from trainer.companions import companion_faults, source_faults, template_faults, tokenizer_faults
 from trainer.config import Config
 from trainer.config.episodes import HERMES
 from trainer.config.layers import suggest
@@ -88,6 +88,7 @@ def load_data(config: Config, tools: Mapping[str, ToolSpec]) -> Inputs:
     assert train is not None
     sources = sorted({source for prompts in (train, *validation.values()) for source in prompts.report.sources})
     faults.add(*source_faults(config, train.report.sources))
+    faults.add(*template_faults(config, (prompt for own in (train, *validation.values()) for prompt in own.prompts)))
     for source in config.reward.by_source:
         if source not in sources:
             faults.add(f"reward.by_source.{source}: no row has this data_source; {suggest(source, sources)}")

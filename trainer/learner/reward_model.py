@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from trainer.companions import reward_model_tokens
 from trainer.config import Config
 from trainer.data import load_tokenizer
-from trainer.data.chat import RENDER_ERRORS
 from trainer.errors import RewardError
 from trainer.learner.ranks import Ranks
 from trainer.model_files import ModelFiles
@@ -52,18 +52,9 @@ class RewardModel:
         inputs = []
         for group, prompt in zip(groups, prompts, strict=True):
             self._stop.check()
-            inputs += [self._tokens(prompt, self._response_text(episode.response_ids)) for episode in group.episodes]
+            responses = (self._response_text(episode.response_ids) for episode in group.episodes)
+            inputs += [reward_model_tokens(self._tokenizer, prompt, response) for response in responses]
         return inputs
-
-    def _tokens(self, prompt: Prompt, response: str) -> Any:
-        if not self._tokenizer.chat_template:
-            question = next(own["content"] for own in reversed(prompt.messages) if own["role"] == "user")
-            return self._tokenizer(question, response, verbose=False)["input_ids"]
-        chat = [*prompt.messages, {"role": "assistant", "content": response}]
-        try:
-            return self._tokenizer.apply_chat_template(chat, return_dict=False, tokenizer_kwargs={"verbose": False})
-        except RENDER_ERRORS as error:
-            raise RewardError(f"reward.model.path: its chat template refuses row {prompt.row}: {error}") from error
 
     def _sample(self, tokens: Sequence[int]) -> Sample:
         if len(tokens) > self._max_tokens:

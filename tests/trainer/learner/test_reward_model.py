@@ -76,3 +76,11 @@ def test_a_model_that_gives_no_single_score_is_refused(task, tmp_path):
     ):
         with pytest.raises(BadInput, match=rf"^reward\.model\.path: .*{reason}"):
             load_inputs(task.config(f"reward.model.path={folder}"))
+
+
+def test_a_template_that_refuses_the_datas_roles_is_found_before_any_response(task, tmp_path):
+    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}" + OWN_TEMPLATE
+    judge = f"reward.model.path={save_tiny_classifier(tmp_path / 'judge', 'llama', strict)}"
+    assert load_inputs(task.config(judge)).train.prompts
+    with pytest.raises(BadInput, match="refuses row 0: no system role; its roles are system, user"):
+        load_inputs(task.config(judge, "data.system_prompt=hi"))
