@@ -1,19 +1,20 @@
 """Whether the machines would take a job: its folder, its request for resources, and this very Python."""
 
-import ast
 import importlib.util
+import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from runner.job.plan import Plan, has_slurm
 from runner.queueing.executors import try_sbatch, try_step
-from runner.software.preparation import check_site
-from trainer.config.layers import suggest
+from runner.software.inventory import vllm_options
+from runner.software.preparation import check_site, extra_packages, require_vllm_options
 from trainer.errors import BadInput, Faults
 from trainer.ray_cluster import require_tokens
+
+log = logging.getLogger(__name__)
 
 
 def check_request(plan: Plan) -> None:
@@ -57,24 +58,23 @@ def _check_fit(plan: Plan) -> None:
 
 
 def check_this_python(plan: Plan) -> None:
-    """Only for a plan that `runs_this_python`."""
-    needed = {"torch": True, "ray": plan.placement.needs_ray, "vllm": plan.placement.engine == "vllm"}
-    if missing := [name for name, is_needed in needed.items() if is_needed and not importlib.util.find_spec(name)]:
+    """For a plan whose nodes run it. Their `setup` or PYTHONPATH may give it other packages."""
+    try:
+        _require_packages(plan)
+    except BadInput as error:
+        if plan.runs_this_python:
+            raise
+        for fault in error.faults:
+            log.warning("Unless `setup` or `env` changes this: %s", fault)
+
+
+def _require_packages(plan: Plan) -> None:
+    needed = ("torch", *extra_packages(plan))
+    if missing := [name for name in needed if not importlib.util.find_spec(name.replace("-", "_"))]:
         raise BadInput(
             f"the job needs {' and '.join(missing)}, which {plan.python} lacks; install that, or set slurm.python"
         )
-    if needed["ray"] and plan.job.network.ray_token:
+    if "ray" in needed and plan.job.network.ray_token:
         require_tokens()
-    if needed["vllm"] and plan.config.rollout.vllm and (known := list(_vllm_options())):
-        unknown = [key for key in plan.config.rollout.vllm if key.replace("-", "_") not in known]
-        if unknown:
-            raise BadInput(*(f"rollout.vllm.{key}: vLLM has no such option; {suggest(key, known)}" for key in unknown))
-
-
-def _vllm_options() -> Iterator[str]:
-    """From its source: importing vLLM takes long, and may need a device."""
-    spec = importlib.util.find_spec("vllm")
-    source = Path(spec.origin).parent / "engine" / "arg_utils.py" if spec and spec.origin else None
-    for node in ast.parse(source.read_bytes()).body if source and source.is_file() else ():
-        if isinstance(node, ast.ClassDef) and node.name in ("EngineArgs", "AsyncEngineArgs"):
-            yield from (ast.unparse(line.target) for line in node.body if isinstance(line, ast.AnnAssign))
+    if "vllm" in needed and plan.config.rollout.vllm:
+        require_vllm_options(plan, vllm_options())

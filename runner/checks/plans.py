@@ -17,7 +17,7 @@ from runner.job.point_faults import PointFaults
 from runner.queueing.executors import script_key
 from runner.queueing.freeze import UserCode
 from runner.runs.succession import awaited_model, stand_in
-from runner.software.preparation import Software, check_packages, prepare_software, software_key
+from runner.software.preparation import Software, check_packages, extra_packages, prepare_software, software_key
 from trainer.companions import companion_faults
 from trainer.config import Config
 from trainer.config.rules import idle_keys
@@ -119,8 +119,8 @@ class _Checker:
     def check_machines(self, plan: Plan) -> None:
         request = (script_key(plan), software_key(plan), *(plan.config.model_paths.values() if plan.image else ()))
         self._once(("request", *request), lambda: check_request(plan))
-        if (plan.is_local or has_slurm()) and plan.runs_this_python and not plan.job.requirements:
-            needs = (plan.placement.needs_ray, plan.placement.engine, plan.job.network.ray_token)
+        if (plan.is_local or has_slurm()) and plan.node_python == sys.executable and not plan.job.requirements:
+            needs = (*extra_packages(plan), plan.job.network.ray_token, plan.runs_this_python)
             self._once(("packages", *needs, *plan.config.rollout.vllm), lambda: check_this_python(plan))
 
     def software(self, plan: Plan) -> Software:

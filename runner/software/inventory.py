@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 import importlib.metadata
+import importlib.util
 import json
 import pkgutil
 import platform
 import re
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 MARK = "inventory: "
 
@@ -24,6 +27,7 @@ class Inventory:
     """What each package requires only for its extras."""
     modules: list[str]
     """The top-level ones."""
+    vllm_options: list[str] = field(default_factory=list)
 
     @classmethod
     def take(cls) -> Inventory:
@@ -36,7 +40,9 @@ class Inventory:
                 extras[name] = [line for line in package.requires or () if re.search(r";.*\bextra\b", line)]
         modules = {module.name for module in pkgutil.iter_modules([entry for entry in sys.path if entry])}
         python = ".".join(map(str, sys.version_info[:2]))
-        return cls(python, platform.machine(), platform.libc_ver()[1], versions, extras, sorted(modules))
+        return cls(
+            python, platform.machine(), platform.libc_ver()[1], versions, extras, sorted(modules), vllm_options()
+        )
 
     @classmethod
     def find(cls, printed: str) -> Inventory | None:
@@ -45,6 +51,19 @@ class Inventory:
 
     def __str__(self) -> str:
         return MARK + json.dumps(asdict(self))
+
+
+def vllm_options() -> list[str]:
+    """From its source, since importing vLLM takes long and may need a device. Empty if that is not found."""
+    spec = importlib.util.find_spec("vllm")
+    source = Path(spec.origin).parent / "engine" / "arg_utils.py" if spec and spec.origin else None
+    return [
+        ast.unparse(line.target)
+        for node in (ast.parse(source.read_bytes()).body if source and source.is_file() else ())
+        if isinstance(node, ast.ClassDef) and node.name in ("EngineArgs", "AsyncEngineArgs")
+        for line in node.body
+        if isinstance(line, ast.AnnAssign)
+    ]
 
 
 if __name__ == "__main__":

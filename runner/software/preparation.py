@@ -4,6 +4,7 @@ import logging
 import platform
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from runner.job.plan import Plan, has_slurm
 from runner.software.inspection import inspect_here, inspect_on_node, recall_inspection
 from runner.software.inventory import Inventory
 from runner.software.requirements import install_requirements
+from trainer.config.layers import suggest
 from trainer.errors import BadInput, Faults
 from trainer.ray_cluster import require_tokens
 
@@ -34,7 +36,7 @@ class Software:
         return name in added or (self.inventory is not None and name in self.inventory.modules)
 
     def has_package(self, name: str) -> bool:
-        is_added = self.packages is not None and any(self.packages.glob(f"{name}-*.dist-info"))
+        is_added = self.packages is not None and any(self.packages.glob(f"{name.replace('-', '_')}-*.dist-info"))
         return is_added or (self.inventory is not None and name in self.inventory.versions)
 
 
@@ -94,14 +96,34 @@ def check_site(plan: Plan) -> None:
 def check_packages(plan: Plan, software: Software) -> None:
     if software.inventory is None:
         return
-    placement = plan.placement
-    needed = [*TRAINER_PACKAGES, *["ray"] * placement.needs_ray, *["vllm"] * (placement.engine == "vllm")]
-    needed += ["mcp"] * bool(plan.config.episode.mcp_servers)
-    if missing := [name for name in needed if not software.has_package(name)]:
-        fix = "build it from a file in containers/" if plan.image else "install that, or set slurm.python"
+    if missing := [name for name in (*TRAINER_PACKAGES, *extra_packages(plan)) if not software.has_package(name)]:
+        fix = "install that, or set slurm.python"
+        if plan.image:
+            is_small = set(missing) <= {"liger-kernel", "mcp", "peft"}
+            fix = "add that to the job's `requirements`" if is_small else "build it from a file in containers/"
         raise BadInput(f"the job needs {' and '.join(missing)}, which {plan.environment_name} lacks; {fix}")
-    if placement.needs_ray and plan.job.network.ray_token and "ray" in software.inventory.versions:
+    if plan.placement.needs_ray and plan.job.network.ray_token and "ray" in software.inventory.versions:
         require_tokens(software.inventory.versions["ray"])
+    require_vllm_options(plan, software.inventory.vllm_options)
+
+
+def extra_packages(plan: Plan) -> list[str]:
+    """Those that only some jobs need."""
+    config, placement = plan.config, plan.placement
+    uses = {
+        "ray": placement.needs_ray,
+        "vllm": placement.engine == "vllm",
+        "mcp": config.episode.mcp_servers,
+        "peft": config.model.lora.rank,
+        "liger-kernel": config.trainer.liger,
+    }
+    return [name for name, is_used in uses.items() if is_used]
+
+
+def require_vllm_options(plan: Plan, known: Sequence[str]) -> None:
+    given = plan.config.rollout.vllm if plan.placement.engine == "vllm" and known else {}
+    if unknown := [key for key in given if key.replace("-", "_") not in known]:
+        raise BadInput(*(f"rollout.vllm.{key}: vLLM has no such option; {suggest(key, known)}" for key in unknown))
 
 
 def _provide_image(plan: Plan, may_wait: bool) -> bool:

@@ -9,6 +9,8 @@ import pytest
 
 from runner.checks.plans import check_plan
 from runner.job.plan import make_plan
+from runner.software.inventory import Inventory
+from runner.software.preparation import TRAINER_PACKAGES, Software, check_packages
 from tests.support.task import ROOT, run_module, succeeded
 from trainer.errors import BadInput
 
@@ -81,10 +83,27 @@ def test_a_module_that_freezing_would_leave_behind_is_missed_now(task, caplog):
 
 
 @pytest.mark.vllm
-def test_a_misspelt_vllm_option_is_refused(task):
+def test_a_misspelt_vllm_option_is_refused(task, caplog):
     check(task, "rollout.engine=vllm", "rollout.vllm.gpu_memory_utilization=0.5")
+    misspelt = ("rollout.engine=vllm", "rollout.vllm.gpu_memory_utilisation=0.5")
     with pytest.raises(BadInput, match="did you mean gpu_memory_utilization"):
-        check(task, "rollout.engine=vllm", "rollout.vllm.gpu_memory_utilisation=0.5")
+        check(task, *misspelt)
+    # As in an image, whose packages are known from its inventory.
+    with pytest.raises(BadInput, match="did you mean gpu_memory_utilization"):
+        check_packages(make_plan(task.job_file, misspelt, None, True), Software(Inventory.take()))
+    check(task, *misspelt, "setup=true")
+    assert "Unless `setup` or `env` changes this: rollout.vllm.gpu_memory_utilisation" in caplog.text
+
+
+def test_an_image_must_have_the_packages_that_the_keys_ask_for(task, tmp_path):
+    keys = ("resources.accelerator=cuda", "rollout.engine=torch", "trainer.liger=true", "model.lora.rank=4")
+    plan = make_plan(task.job_file, (*keys, "container={runtime: apptainer, image: /a.sif}"), None, False)
+    inventory = Inventory("3.12", "x86_64", "2.35", dict.fromkeys(TRAINER_PACKAGES, "1"), {}, [])
+    with pytest.raises(BadInput, match=r"needs peft and liger-kernel, which /a\.sif lacks; add .* `requirements`"):
+        check_packages(plan, Software(inventory))
+    for name in ("peft-1", "liger_kernel-1"):
+        (tmp_path / f"{name}.dist-info").mkdir()
+    check_packages(plan, Software(inventory, tmp_path))
 
 
 def test_a_ray_without_tokens_is_refused_unless_the_site_opts_out(task, monkeypatch):
