@@ -7,12 +7,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from trainer.adapter import require_fitting_adapter
 from trainer.algorithms.advantages import ESTIMATORS
 from trainer.algorithms.losses import LOSSES
 from trainer.backends.doctor import Doctor
 from trainer.backends.export import export_adapter, export_model
 from trainer.backends.team import Hiring, Machines, Team
+from trainer.checkpoint.fit import require_fitting_model
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.shelf import Checkpoint, find_resumable
 from trainer.checkpoint.staging import Staging
@@ -63,7 +63,7 @@ async def train(
         staging = Staging(run)
         checkpoint = await stop.abandoning(asyncio.to_thread(find_resumable, staging))
         if checkpoint and checkpoint.weights_path:
-            require_fitting_adapter(config.model, checkpoint.weights_path)
+            require_fitting_model(config.model, checkpoint.weights_path)
         steps = config.trainer.total_steps(len(inputs.train.prompts))
         progress = restore_progress(checkpoint, record, config, steps)
         rewind_journal(staging, progress.step, progress.is_logged)
@@ -115,7 +115,7 @@ async def evaluate(config: Config, checkpoint: Checkpoint | None, machines: Mach
     if not config.validation.sets:
         raise BadInput("validation.sets: there is nothing to evaluate on; try validation.sets.test.data=FILE")
     if checkpoint and checkpoint.weights_path:
-        require_fitting_adapter(config.model, checkpoint.weights_path)
+        require_fitting_model(config.model, checkpoint.weights_path)
     async with Grader(config.reward) as grader:
         inputs = load_inputs(config)
         hiring = Hiring(config, machines, inputs.end_tokens, Heartbeat(None), stop, for_training=False)

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from trainer.checkpoint.fit import horizon_warning
 from trainer.checkpoint.shelf import Checkpoint
 from trainer.checkpoint.state import read_progress
 from trainer.config import Config
@@ -39,10 +40,12 @@ def open_run(run: RunFolder, config: Config, accept_changes: bool) -> dict[str, 
 
 
 def restore_progress(checkpoint: Checkpoint | None, record: dict[str, Any], config: Config, steps: int) -> Progress:
-    settings, sets = digest(record["identity"]), validation_digest(config)
+    settings, sets, temperature = digest(record["identity"]), validation_digest(config), config.rollout.temperature
     critic = (record["identity"].get("critic.path") or "the starting model") if config.has_critic else ""
     if checkpoint is None:
-        return Progress(record["id"], settings, steps, critic_origin=critic, validation_digest=sets)
+        return Progress(
+            record["id"], settings, steps, critic_origin=critic, validation_digest=sets, temperature=temperature
+        )
     log.info("Going on from %s.", checkpoint.path.name)
     progress = read_progress(checkpoint.path)
     if progress.run_id != record["id"]:
@@ -58,11 +61,10 @@ def restore_progress(checkpoint: Checkpoint | None, record: dict[str, Any], conf
         if progress.batch and not progress.batch.update_metrics:
             progress.pool, progress.batch = PoolState(progress.batch.groups[0].ticket), None
     progress.settings_digest, progress.validation_digest = settings, sets
-    if config.optim.schedule != "constant" and steps > progress.horizon_steps:
-        final = config.optim.lr * config.optim.final_lr_fraction
-        log.warning(
-            "The schedule ends at step %d; later steps have a learning rate of %g.",
-            progress.horizon_steps,
-            final,
-        )
+    if progress.batch and progress.batch.pending_updates and progress.temperature not in (None, temperature):
+        log.warning("This step's old log-probs are at another temperature, so it ends here.")
+        progress.batch.pending_updates.clear()
+    progress.temperature = temperature
+    if warning := horizon_warning(config.optim, progress.horizon_steps, steps):
+        log.warning("%s", warning)
     return progress

@@ -73,6 +73,8 @@ class Progress:
     """A validation under way."""
     validation_digest: str = ""
     """Of the sets that it began with, which may change freely."""
+    temperature: float | None = None
+    """Of the log-probs in `batch`."""
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:

@@ -102,7 +102,8 @@ def check(
     """Make every check of `submit`, and report on the data and a sweep's points. It downloads no weights."""
     from runner.checks.device_memory import describe
     from runner.checks.plans import check_plan
-    from runner.submission.run import require_same, require_unused
+    from runner.submission.going_on import review_going_on
+    from runner.submission.run import is_finished, require_same, require_unused
     from runner.submission.sweep import check_sweep
 
     sweep, plans = _plan(Layers(job, overrides or (), find_site(site), local), overrides or (), axes)
@@ -115,6 +116,7 @@ def check(
         plan, checked = plans[0], check_plan(plans[0], fetch_weights=False)
         if plan.run.exists():
             require_same(plan.run, checked)
+            review_going_on([] if is_finished(plan.run, checked) else [(plan, checked)])
         else:
             require_unused(plan.run)
         results, passes = [checked], checked.steps * plan.config.trainer.prompts_per_step / checked.train.used

@@ -93,7 +93,7 @@ class Slurm(Section):
     gres: SbatchValue | None = None
     """The devices' name in `--gres`, without the count, such as `gpu:a100`."""
     warning_seconds: Annotated[int, Field(gt=0, le=65535)] | None = None
-    """How long before its time limit an attempt saves; by default 300, and at most a quarter of the limit."""
+    """How long before its time limit an attempt saves; by default 300, or a quarter of the limit if less."""
     python: Annotated[Line, BeforeValidator(_program)] | None = None
     """The Python on compute nodes; by default the one that submits. With a container, any from 3.9 on."""
     architecture: Literal["x86_64", "aarch64"] | None = None

@@ -22,6 +22,7 @@ from runner.runs.registry import ERRANDS
 from runner.runs.status import read_statuses
 from runner.runs.succession import awaits_model
 from runner.runs.sweep_folder import SweepFolder
+from runner.submission.going_on import require_unused_models, review_going_on
 from runner.submission.run_files import RunFiles
 from trainer.errors import BadInput
 from trainer.identity import differences, new_record, package_versions, record_changes
@@ -67,6 +68,7 @@ def _review(plan: Plan, checked: Checked, intent: Intent) -> bool:
         return False
     if spent := spent_budget(plan):
         raise BadInput(spent)
+    review_going_on([(plan, checked)])
     return True
 
 
@@ -139,6 +141,7 @@ def move_aside(folder: Path) -> None:
         records = (*folder.glob(f"{ERRANDS}/*/run.json"), *folder.glob(f"*/{ERRANDS}/*/run.json"))
         for record in records:
             require_idle(record.parent)
+        require_unused_models([RunFolder(folder)] if RunFolder(folder).exists() else SweepFolder(folder).points())
         name = f"{folder.name}.old-{time.strftime('%Y%m%d-%H%M%S')}"
         places = (folder.with_name(f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
         aside = next(place for place in places if not place.exists())

@@ -14,6 +14,7 @@ from runner.queueing.handover import hand_over
 from runner.runs.many import for_each
 from runner.runs.status import Status, read_statuses
 from runner.runs.sweep_folder import SweepFolder
+from runner.submission.going_on import review_going_on
 from runner.submission.run import (
     Intent,
     find_changes,
@@ -124,6 +125,7 @@ def _review(
                 entry.plan.run.require_unused()
             reviewed.append(entry)
     faults.raise_any()
+    review_going_on([(entry.plan, entry.checked) for entry in reviewed if entry.is_due and entry.state != NEW])
     return reviewed
 
 

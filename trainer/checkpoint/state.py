@@ -58,6 +58,15 @@ def encode_progress(progress: Progress) -> Encoded:
     return Encoded({STRUCTURE: json.dumps(structure).encode(), ARRAYS: joined}, digest.digest())
 
 
+def read_schedule(folder: Path) -> tuple[str, int] | None:
+    """The run's id and its schedule's horizon, from a checkpoint that is not verified. None if it is damaged."""
+    try:
+        fields = json.loads((folder / STRUCTURE).read_bytes())[Progress.__name__]
+        return fields["run_id"], fields["horizon_steps"]
+    except (OSError, ValueError, KeyError):
+        return None
+
+
 def read_progress(folder: Path) -> Progress:
     arrays = safetensors.numpy.load((folder / ARRAYS).read_bytes())
 

@@ -131,7 +131,9 @@ def test_accepted_changes_are_recorded_and_drop_responses_sampled_under_the_old_
     assert (change["step"], change["changes"]) == (1, ["rollout.samples_per_prompt: 4 -> 2"])
 
 
-@pytest.mark.parametrize(("change", "updates"), [("optim.lr=1e-3", 4), ("algorithm.kl.coefficient=0.1", 3)])
+@pytest.mark.parametrize(
+    ("change", "updates"), [("optim.lr=1e-3", 4), ("algorithm.kl.coefficient=0.1", 3), ("rollout.temperature=0.7", 3)]
+)
 @pytest.mark.slow
 def test_a_half_trained_batch_is_finished_under_accepted_changes_only_if_it_has_all_that_they_need(
     task, change, updates
