@@ -11,8 +11,9 @@ from collections import Counter
 import psutil
 import pytest
 
-from runner.host.attempts import read_attempts
+from runner.host.attempts import AttemptFiles, read_attempts
 from tests.support.task import results_of, succeeded, weights_of
+from tests.support.waiting import wait_for
 
 FAULTS, SEED = int(os.environ.get("SOAK_FAULTS", 50)), int(os.environ.get("SOAK_SEED", 0))
 STEPS_A_ROUND = 40
@@ -53,10 +54,27 @@ def requeue(cluster, run, dice):
 def lose_node(cluster, run, dice):
     node = dice.choice(read_attempts(run)[-1].nodes)
     cluster.control("kill-node", node.removeprefix("n"))
-    while "down" not in cluster.shell("sinfo", "--noheader", f"--nodes={node}"):
-        time.sleep(1)
-    cluster.control("start-node", node.removeprefix("n"))
+    wait_for(lambda: node in nodes_down(cluster), "Slurm to miss the node")
+    power_on(cluster, node)
     return "node loss"
+
+
+def nodes_down(cluster):
+    return set(cluster.shell("sh", "-c", "sleep 0.5; sinfo --noheader --Node --states=down --format=%N").split())
+
+
+def power_on(cluster, node):
+    cluster.control("start-node", node.removeprefix("n"))
+    wait_for(lambda: node not in nodes_down(cluster), "the node's return")
+
+
+def reboot_fallen_nodes(cluster):
+    """slurmd itself sometimes crashes, as when two jobs are launched in the same instant."""
+    for node in nodes_down(cluster):
+        print(f"{time.strftime('%X')} {node} went down by itself", flush=True)
+        cluster.control("kill-node", node.removeprefix("n"))
+        time.sleep(2)
+        power_on(cluster, node)
 
 
 def kill(cluster, run, dice):
@@ -77,15 +95,19 @@ def is_at_work(run, in_start_up):
     attempts = read_attempts(run)
     if not attempts or attempts[-1].ended or run.attempt(len(attempts)).stop_file.exists():
         return False
-    log = run.attempt(len(attempts)).path / "node-0.log"
-    return in_start_up or (log.exists() and "  reward " in log.read_text())
+    files = AttemptFiles(run.attempt(len(attempts)).path)
+    # One that was lost with its node has recorded no end.
+    if not files.pulse_file(0).exists() or files.pulse_file(0).stat().st_mtime < time.time() - 3:
+        return False
+    return in_start_up or "  reward " in files.log_file(0).read_text()
 
 
 def torment(cluster, runs, steps, dice, faults):
     """Until there have been enough faults, or the sweep has finished. An attempt that is ending is left alone."""
     hit, in_start_up = Counter(), False
     while faults.total() < FAULTS and any(run.exported_step() != steps for run in runs):
-        time.sleep(dice.uniform(0.5, 3))
+        time.sleep(dice.uniform(0, 2.5))
+        reboot_fallen_nodes(cluster)
         assert not [own for run in runs for own in read_attempts(run) if own.outcome in LOST]
         unhurt = [run for run in runs if hit[run, len(run.attempts())] < time.monotonic()]
         ready = [run for run in unhurt if is_at_work(run, in_start_up)]
@@ -112,7 +134,7 @@ def test_every_point_finishes_as_if_nothing_had_happened(task, start_cluster):
         succeeded(cluster.runner("submit", task.job_file, *SETTINGS, f"trainer.steps={steps}"))
         torment(cluster, runs, steps, dice, faults)
         brake.unlink()
-        cluster.wait_until_idle(1800)
+        wait_for(lambda: reboot_fallen_nodes(cluster) or not cluster.shell("squeue", "-h"), "an empty queue", 1800)
     print(f"{dict(faults)}; attempts by cause: {dict(Counter(a.cause for run in runs for a in read_attempts(run)))}")
 
     assert [run.exported_step() for run in runs] == [steps] * len(runs)

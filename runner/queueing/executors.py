@@ -11,6 +11,7 @@ from typing import Any
 
 import submitit
 
+from runner.host.child import last_words
 from runner.host.entry import setup_lines
 from runner.host.launch import Launch, Submission, batch_logs
 from runner.host.scheduler import GOING_ON
@@ -22,17 +23,10 @@ from trainer.errors import EXIT_BAD_INPUT, BadInput
 CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 """These say where the cluster is. Slurm's other variables describe the job that the user happens to be in."""
 PASSING_REFUSALS = ("nodes are busy", "node not available", "nodes are not available")
+OUT_OF_REACH = ("Unable to contact slurm controller", "Could not establish a configuration source")
 SRUN_ARGUMENTS = ("--export=ALL", "--kill-on-bad-exit=0", "--wait=0")
 """A site's defaults may end all tasks with the first."""
-AFTER_SRUN = (
-    "code=$?",
-    "job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}",
-    f"case $code in {128 + signal.SIGTERM}|{128 + signal.SIGUSR2})",
-    f'  scontrol show job "$job" | grep -qE "JobState=({"|".join(GOING_ON)})" && scontrol requeue "$job"',
-    "esac",
-    "exit $code",
-)
-"""A warning that comes while a supervisor's Python is still starting kills it, and Slurm would call the job failed."""
+MAX_ABORTS = 5
 TRIAL_STEP_SECONDS = 60
 
 
@@ -66,6 +60,10 @@ def try_sbatch(plan: Plan) -> None:
     """Lets Slurm judge the partition, the account and the resources, without queueing anything."""
     with clean_environment(plan):
         trial = subprocess.run(["sbatch", "--test-only"], input=batch_script([plan]), capture_output=True, text=True)
+    if trial.returncode and any(phrase in trial.stderr for phrase in OUT_OF_REACH):
+        raise BadInput(
+            f"Slurm can't be reached from this machine: {last_words(trial.stderr)}. Try a login node, or --local"
+        )
     if trial.returncode and not any(phrase in trial.stderr for phrase in PASSING_REFUSALS):
         raise BadInput(
             f"Slurm would refuse the job: {' '.join(trial.stderr.split())}. It asks for {_request(plan)}; "
@@ -158,7 +156,7 @@ class _SlurmExecutor(submitit.SlurmExecutor):
                 key: value for key, value in options.items() if value is not None and value is not False
             },
             setup=_shell_preamble(plan),
-            teardown=list(AFTER_SRUN),
+            teardown=_after_srun(plan),
             # srun doesn't inherit the CPU count.
             srun_args=[f"--cpus-per-task={plan.cpus_per_node}", *SRUN_ARGUMENTS],
         )
@@ -201,3 +199,21 @@ def clean_environment(plan: Plan) -> Iterator[None]:
     with submitit.helpers.clean_env():
         os.environ.update(kept)
         yield
+
+
+def _after_srun(plan: Plan) -> list[str]:
+    """Requeues a job that Slurm would call failed because no supervisor could speak.
+
+    A warning came while its Python was starting, or it was killed, or a faulty node did not launch it. For the last,
+    srun exits with the low byte of Slurm's own error number, which is mostly above 128.
+    """
+    return [
+        "code=$?",
+        "job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}",
+        f'aborts={shlex.quote(str(batch_logs(plan.home.path)))}/"$job".aborts',
+        f'if [ $code -ge 128 ] && scontrol show job "$job" | grep -qE "JobState=({"|".join(GOING_ON)})"; then',
+        f'  [ $code = {128 + signal.SIGTERM} ] || echo $code >>"$aborts" || exit $code',
+        f'  [ "$(cat "$aborts" 2>/dev/null | wc -l)" -gt {MAX_ABORTS} ] || scontrol requeue "$job"',
+        "fi",
+        "exit $code",
+    ]

@@ -3,10 +3,12 @@
 import os
 import signal
 import sys
+from shutil import which
 
 import pytest
 
 from runner.host.attempts import read_attempts
+from runner.queueing.executors import MAX_ABORTS
 from tests.support.cluster import broken_scontrol
 from tests.support.task import results_of, succeeded, weights_of
 from tests.support.waiting import wait_for, wait_for_step
@@ -114,6 +116,22 @@ def test_a_job_that_is_preempted_while_its_supervisor_starts_comes_back(task, st
     cluster.preempt()
     cluster.wait_until_idle()
     assert causes(task.run("tiny/errands/exec-1")) == ["finished"]
+
+
+def test_a_launch_that_a_node_aborts_is_tried_again_but_not_for_ever(task, start_cluster, tmp_path):
+    cluster, srun = start_cluster(), tmp_path / "srun"
+    # As when the node's slurmd dies of the request.
+    srun.write_text(
+        f'#!/bin/sh\n[ "${{SLURM_RESTART_COUNT:-0}}" -ge "$ABORTS" ] || exit 141\nexec {which("srun")} "$@"\n'
+    )
+    srun.chmod(0o755)
+    for aborts in (1, 99):
+        setup = f"setup=export PATH={tmp_path}:$PATH ABORTS={aborts}"
+        succeeded(cluster.runner("exec", task.job_file, setup, "--", "true"))
+    cluster.wait_until_idle()
+    once, always = (task.run(f"tiny/errands/exec-{number}") for number in (1, 2))
+    assert causes(once) == ["finished"] and cluster.status(always)["state"] == "failed"
+    assert [file.read_text() for file in always.logs.glob("batch/*.aborts")] == ["141\n" * (MAX_ABORTS + 1)]
 
 
 def test_a_crash_loop_ends_and_shows_the_first_real_error(task, start_cluster):
