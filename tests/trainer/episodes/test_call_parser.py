@@ -35,6 +35,12 @@ def test_the_calls_after_the_thinking_are_found_as_they_were_written(parts, open
     assert parse(thinking + text) == [call for _, call, _ in parts]
 
 
+def test_thinking_may_speak_of_the_tag():
+    call = Call("add", {"a": 1})
+    for thought in ('I put it in "<tool_call>" tags', '<tool_call>{"name": "'):
+        assert parse(f"<think>{thought}</think>{written(call)}") == [call]
+
+
 @SEEDED
 @given(CALLS)
 def test_a_call_within_thinking_that_never_ends_is_not_made(draft):

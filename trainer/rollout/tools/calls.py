@@ -58,7 +58,7 @@ def require_hermes(dialogue: Dialogue) -> None:
 def _after_thinking(text: str) -> str:
     """A model may draft a call while it thinks. The block may have been opened by the template.
 
-    A tag within a call's JSON is an argument's text.
+    A tag within a whole call's JSON is an argument's text.
     """
     start, end, at = 0, len(text), 0
     while tag := _TAG.search(text, at):
@@ -69,7 +69,9 @@ def _after_thinking(text: str) -> str:
             end = min(end, tag.start())
         else:
             with contextlib.suppress(ValueError, RecursionError):
-                at += _DECODER.raw_decode(text[at:])[1]
+                found, length = _DECODER.raw_decode(text[at:])
+                if isinstance(found, dict) and _CLOSING.match(text, at + length):
+                    at += length
     return text[start:end]
 
 
