@@ -26,4 +26,4 @@ class Score:
 
     @property
     def accuracy(self) -> float:
-        return float(self.fields.get("acc", self.value))
+        return float(self.fields.get("acc", 0 if self.timed_out else self.value))

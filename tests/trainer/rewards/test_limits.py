@@ -52,9 +52,9 @@ def test_a_time_out_has_no_accuracy_whatever_its_score(tmp_path):
     config = RewardConfig(function=f"{file}:score", workers=1, timeout_seconds=0.5, timeout_score=-2)
 
     async def scenario(grader):
-        return [await grader.grade(seconds, prompt()) for seconds in ("0", "600")]
+        return [await grader.grade(seconds, prompt()) for seconds in ("600", "0")]
 
-    assert [(score.value, score.accuracy) for score in with_grader(config, scenario)] == [(-1, 0), (-2, 0)]
+    assert [(score.value, score.accuracy) for score in with_grader(config, scenario)] == [(-2, 0), (-1, 0)]
 
 
 def test_only_the_grading_itself_counts_toward_the_limit(tmp_path):

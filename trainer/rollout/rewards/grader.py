@@ -47,8 +47,6 @@ class Grader:
         self._numbers = itertools.count()
         self._queue: asyncio.PriorityQueue[_Job] = asyncio.PriorityQueue()
         self._unscored: set[asyncio.Future[Score]] = set()
-        self._giving_accuracy: set[str] = set()
-        """The keys of the functions that have returned an `acc`. For any other the score stands in."""
         self._seats: list[asyncio.Task[None]] = []
         self._refusal: str | None = "the grader has not been started"
 
@@ -154,8 +152,6 @@ class Grader:
         if isinstance(outcome, Failure):
             job.score.set_exception(RewardError(outcome.message))
         elif not isinstance(outcome, OverLimit):
-            if "acc" in outcome.fields:
-                self._giving_accuracy.add(job.call.key)
             job.score.set_result(outcome)
         elif shared:
             self._queue.put_nowait(replace(job, needs_whole_worker=True))
@@ -165,6 +161,6 @@ class Grader:
     def _timeout_score(self, key: str) -> Score:
         own, given = self._functions[key], self._config.timeout_score
         if own.function != MATH:
-            return Score(given or 0.0, {"acc": 0.0} if key in self._giving_accuracy else {}, timed_out=True)
+            return Score(0.0 if given is None else given, timed_out=True)
         wrong_score = MathOptions.from_kwargs(own.kwargs, key).wrong_score
         return Score(wrong_score if given is None else given, {"acc": 0.0}, timed_out=True)
