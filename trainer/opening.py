@@ -14,6 +14,11 @@ from trainer.progress import PoolState, Progress
 from trainer.run_folder import RunFolder, write_file, write_json
 from trainer.validation import validation_digest
 
+BATCH_KEYS = ("rollout.temperature", "algorithm.loss")
+"""The responses and old log-probs of a half-trained batch mean something else once one of these changes."""
+KL_KEYS = ("algorithm.kl.coefficient", "algorithm.kl.target")
+LAST_CHANGE = "last accepted change"
+
 log = logging.getLogger(__name__)
 
 
@@ -40,31 +45,41 @@ def open_run(run: RunFolder, config: Config, accept_changes: bool) -> dict[str, 
 
 
 def restore_progress(checkpoint: Checkpoint | None, record: dict[str, Any], config: Config, steps: int) -> Progress:
-    settings, sets, temperature = digest(record["identity"]), validation_digest(config), config.rollout.temperature
+    settings, sets = digest(record["identity"]), validation_digest(config)
     critic = (record["identity"].get("critic.path") or "the starting model") if config.has_critic else ""
+    premises = {key: record["identity"][key] for key in (*BATCH_KEYS, *KL_KEYS)}
+    # An edit of a module that the reward imports changes no setting, and shows only here.
+    premises[LAST_CHANGE] = record["changes"][-1]["time"] if record["changes"] else None
     if checkpoint is None:
-        return Progress(
-            record["id"], settings, steps, critic_origin=critic, validation_digest=sets, temperature=temperature
-        )
+        return Progress(record["id"], settings, steps, critic_origin=critic, validation_digest=sets, premises=premises)
     log.info("Going on from %s.", checkpoint.path.name)
     progress = read_progress(checkpoint.path)
+    changed = {key for key, value in progress.premises.items() if premises.get(key) != value}
     if progress.run_id != record["id"]:
         # A branch is a new run, with a schedule of its own.
         progress.run_id, progress.horizon_steps = record["id"], steps
     if progress.critic_origin != critic:
         progress.critic_origin, progress.critic_steps, progress.critic_updates = critic, 0, 0
-    if (progress.settings_digest, progress.validation_digest) != (settings, sets):
+    if progress.validation_digest != sets:
         progress.validation = PoolState()
-    if progress.settings_digest != settings:
-        # Responses to other prompts, or graded otherwise, don't belong in the next batch.
+    if progress.settings_digest != settings or changed:
+        _drop_outdated(progress, changed)
+    elif len(progress.pool.filtered) >= config.algorithm.max_filtered_batches * config.trainer.prompts_per_step:
+        # It gave up on this step, perhaps for a passing cause such as a judge's outage.
         progress.pool = progress.pool.restarted()
-        if progress.batch and not progress.batch.update_metrics:
-            progress.pool, progress.batch = PoolState(progress.batch.groups[0].ticket), None
-    progress.settings_digest, progress.validation_digest = settings, sets
-    if progress.batch and progress.batch.pending_updates and progress.temperature not in (None, temperature):
-        log.warning("This step's old log-probs are at another temperature, so it ends here.")
-        progress.batch.pending_updates.clear()
-    progress.temperature = temperature
+    progress.settings_digest, progress.validation_digest, progress.premises = settings, sets, premises
     if warning := horizon_warning(config.optim, progress.horizon_steps, steps):
         log.warning("%s", warning)
     return progress
+
+
+def _drop_outdated(progress: Progress, changed: set[str]) -> None:
+    """Responses to other prompts, or graded otherwise, don't belong in the next batch."""
+    progress.pool, progress.validation = progress.pool.restarted(), PoolState()
+    if progress.batch and not progress.batch.update_metrics:
+        progress.pool, progress.batch = PoolState(progress.batch.groups[0].ticket), None
+    if progress.batch and progress.batch.pending_updates and (keys := sorted(changed & set(BATCH_KEYS))):
+        log.warning("This step began under another %s, so it ends here.", keys[0])
+        progress.batch.pending_updates.clear()
+    if changed & set(KL_KEYS):
+        progress.kl_scale = 1.0

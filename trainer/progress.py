@@ -6,6 +6,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from trainer.types import Group, Sample
 
@@ -73,8 +74,8 @@ class Progress:
     """A validation under way."""
     validation_digest: str = ""
     """Of the sets that it began with, which may change freely."""
-    temperature: float | None = None
-    """Of the log-probs in `batch`."""
+    premises: dict[str, Any] = field(default_factory=dict)
+    """What `pool`, `batch` and `kl_scale` rest on, as it was at the last start."""
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:

@@ -10,10 +10,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from runner.checks.plans import Checked
+from runner.host.attempts import FINISHED
 from runner.host.launch import home_folder
 from runner.job.plan import Plan
 from runner.runs.registry import known_runs
 from runner.runs.status import read_statuses
+from runner.runs.succession import awaits_model, has_finished
 from trainer.checkpoint.fit import horizon_warning, require_fitting_model
 from trainer.checkpoint.shelf import readable_checkpoints
 from trainer.checkpoint.state import read_schedule
@@ -38,12 +40,14 @@ def require_unused_models(runs: Sequence[RunFolder]) -> None:
     others = set(known_runs(home_folder(runs[0]).parent)) - set(runs) if owners else ()
     users = {run: owners[folder] for run in others for folder in _exports_used(run) if folder in owners}
     for status in read_statuses(list(users)):
+        owner = users[status.run]
+        if status.state == FINISHED or (awaits_model(status.run.read_record()["identity"]) and not has_finished(owner)):
+            continue
+        need = f"{status.name} is {status.state} and needs {owner.model} as it is"
+        branch = f"branch off instead: `submit JOB name=NAME --from {shlex.quote(str(owner.path))}`"
         if status.is_live:
-            owner = users[status.run]
-            raise BadInput(
-                f"{status.name} is {status.state} and needs {owner.model} as it is. Wait for it, cancel it, or "
-                f"branch off instead: `submit JOB name=NAME --from {shlex.quote(str(owner.path))}`"
-            )
+            raise BadInput(f"{need}. Wait for it, cancel it, or {branch}")
+        log.warning("%s. If it is to go on, copy that folder now, or cancel this and %s", need, branch)
 
 
 def _exports_used(run: RunFolder) -> list[Path]:

@@ -4,6 +4,7 @@ import pytest
 
 from runner.job.plan import make_plan
 from runner.queueing.handover import leave_line
+from runner.submission.chain import follow_parent
 from runner.submission.run import Intent, submit
 from tests.support.models import save_tiny_model
 from trainer.errors import BadInput
@@ -38,10 +39,19 @@ def test_accepted_changes_of_the_model_must_fit_the_checkpoint(task, trained, tm
     assert "The weights go on from the run's checkpoint" in caplog.text
 
 
-def test_a_model_that_a_live_run_needs_is_not_replaced(task, trained):
+def test_a_model_that_a_live_run_needs_is_not_replaced(task, trained, caplog):
     follower = in_line(task, "name=next", f"model.path={trained.model}")
     for intent in ({}, {"restart": True}):
         with pytest.raises(BadInput, match=f"next is pending and needs {trained.model} as it is"):
             in_line(task, **intent)
     leave_line([follower])
     leave_line([in_line(task)])
+    assert "next is interrupted and needs" in caplog.text
+
+
+def test_a_run_that_waits_for_the_next_model_is_no_obstacle(task, trained):
+    parent = in_line(task)
+    follower = make_plan(task.job_file, ("name=next", f"model.path={trained.model}"), None, True)
+    assert submit(*follow_parent(trained, [follower]), Intent())
+    leave_line([parent])
+    leave_line([in_line(task), follower])

@@ -10,8 +10,11 @@ from tests.support.task import Task, checkpoint_names, metrics_of, results_of, r
 from trainer.backends.decoding import Decoder
 from trainer.backends.fsdp import FsdpEngine
 from trainer.checkpoint.manifest import Manifest
+from trainer.checkpoint.shelf import checkpoint_at
 from trainer.checkpoint.state import read_progress
-from trainer.errors import BadInput
+from trainer.errors import BadInput, Starved
+from trainer.identity import record_changes
+from trainer.opening import restore_progress
 
 HARD = (
     "trainer={steps: 4, prompts_per_update: 2, epochs_per_step: 2, max_tokens_per_device: 80}",
@@ -120,6 +123,35 @@ def test_changed_inputs_are_refused_with_the_difference(task, tmp_path):
     assert keys == ["model.path", "data.train", "reward.function", "optim.lr"]
     assert "optim.lr: 0.003 -> 0.0001" in str(refusal.value)
     assert len(metrics_of(run)) == 1
+
+
+def test_an_adapted_kl_coefficient_does_not_outlive_its_settings(task):
+    adaptive = "algorithm.kl={coefficient: 0.5, target: 1, horizon_responses: 20}"
+    assert metrics_of(task.train(adaptive, "trainer.steps=2"))[-1]["actor/kl_coef"] < 0.45
+    assert metrics_of(task.train("algorithm.kl.coefficient=0.1", accept_changes=True))[-1]["actor/kl_coef"] == 0.1
+
+
+def test_a_run_that_dynamic_sampling_gave_up_on_tries_again_once_the_cause_has_passed(task):
+    outage = task.folder / "outage"
+    outage.touch()
+    (task.folder / "reward.py").write_text(
+        f"import os\ndef compute_score(solution_str):\n"
+        f"    return 0 if os.path.exists('{outage}') else len(solution_str)\n"
+    )
+    settings = ("trainer.steps=1", "algorithm={dynamic_sampling: true, max_filtered_batches: 2}")
+    with pytest.raises(Starved):
+        task.train(*settings)
+    outage.unlink()
+    assert task.train(*settings).exported_step() == 1
+
+
+def test_an_accepted_edit_that_changes_no_setting_drops_the_graded_responses_too(task):
+    task.train("trainer.steps=1")
+    stopped(task, Decoder, "advance", 2)
+    record, newest = task.run().read_record(), checkpoint_at(task.run(), None)
+    assert restore_progress(newest, record, task.config(), 3).pool.admitted
+    record_changes(record, task.run(), ["code helper.py: a -> b"])
+    assert not restore_progress(newest, record, task.config(), 3).pool.admitted
 
 
 def test_accepted_changes_are_recorded_and_drop_responses_sampled_under_the_old_settings(task):
