@@ -33,7 +33,8 @@ def ground_truth(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
     text = str(value)
-    if "####" in text and (end := _GSM8K_END.search(text)):
+    is_json = text.lstrip()[0] + text.rstrip()[-1] in ("[]", "{}")
+    if "####" in text and not is_json and (end := _GSM8K_END.search(text)):
         final = end[1].strip()
         return final.replace(",", "") if _THOUSANDS.fullmatch(final) else final
     return text

@@ -108,7 +108,7 @@ def find_layout(records: Sequence[Record], wanted: Wanted) -> Layout:
         )
     source, extra_info = (next(iter(finder.named(name)), None) for name in ("data_source", "extra_info"))
     others = () if is_verl else (name for name in names if (name,) not in (prompt, answer, source, extra_info))
-    media = (name for name in names if plain(name) in ("images", "videos"))
+    media = (name for name in names if plain(name) in ("images", "videos", "image", "video"))
     return Layout(prompt, answer, source, extra_info, tuple(others), tuple(media))
 
 

@@ -32,11 +32,12 @@ def _find_header(lines: Sequence[str], wanted: Wanted) -> tuple[int, str]:
     Counting separators would not do: prompts are full of commas and semicolons.
     """
 
-    def merit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
+    def merit(candidate: tuple[int, str]) -> tuple[bool, int, bool, int, int]:
         index, separator = candidate
         names = [cell for cell in _cells(lines[index], separator) if cell]
         found = any(map(wanted.is_prompt, names)) + any(map(wanted.is_answer, names))
-        return found, len(names) > 1, -index if names else -len(lines), len(names)
+        is_within_cell = sum(line.count('"') for line in lines[:index]) % 2
+        return bool(found and not is_within_cell), found, len(names) > 1, -index if names else -len(lines), len(names)
 
     return max(itertools.product(range(len(lines)), SEPARATORS), key=merit)
 

@@ -3,16 +3,20 @@
 import hashlib
 import json
 import math
+import re
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Any
 
 from trainer.config.schema import DataConfig
 from trainer.data.answers import boxed_result, cell_answer, ground_truth
-from trainer.data.columns import Layout, Wanted, columns_found, dotted, find_layout, plain, value_at
+from trainer.data.columns import VERL_ANSWER, Layout, Wanted, columns_found, dotted, find_layout, plain, value_at
 from trainer.data.files import read_table, stem_of
 from trainer.data.messages import Messages, as_prompt, read_chat
 from trainer.data.records import Record, as_fields, raise_any
 from trainer.data.tool_choice import ARGUMENTS, ONLY_THOSE, SELECTION
+
+_MEDIUM = re.compile(r"^(\[|data:|https?:)|\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|avi|mov|mkv|webm)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -66,7 +70,7 @@ class _RowReader:
 
     def problem(self, record: Record) -> Problem:
         for name in self.layout.media:
-            if record.values.get(name):
+            if (value := record.values.get(name)) and (plain(name).endswith("s") or _is_medium(value)):
                 raise ValueError(f"has {name}, and only text is trained on")
         (messages, replies), extra_info = self._chat(record), self._extra_info(record)
         answer = None if replies else self._answer(record)
@@ -115,7 +119,10 @@ class _RowReader:
                 value = cell_answer(value, self.separator)
             if isinstance(value, str) and plain(dotted(column)) == "solution":
                 value = boxed_result(value)
-            return ground_truth(value)
+            truth = ground_truth(value)
+            # A reward that was written for verl counts on the column's own type and text.
+            is_verls = self.separator is None and dotted(column) == VERL_ANSWER and not isinstance(value, Decimal)
+            return value if is_verls else truth
         except ValueError as error:
             raise ValueError(f"the answer in `{dotted(column)}` {error}") from None
 
@@ -127,6 +134,11 @@ class _RowReader:
 def _field_name(column: str) -> str:
     """Those that Baton reads are found in any spelling. A user's reward gets its own as they were written."""
     return plain(column) if plain(column) in (SELECTION, ARGUMENTS, ONLY_THOSE) else column
+
+
+def _is_medium(value: Any) -> bool:
+    """`image` may also name a task's container."""
+    return not isinstance(value, str) or bool(_MEDIUM.search(value))
 
 
 def _is_missing(value: Any) -> bool:

@@ -22,6 +22,7 @@ import pytest
         ("2*617 = <<2*617=1234>>1234\n#### 1,234", "1234"),
         ("she owes it #### -3\n", "-3"),
         ("#### 1,2", "1,2"),
+        ('{"grid": "2\\n#### ####", "sum": 1}', '{"grid": "2\\n#### ####", "sum": 1}'),
         (["a", "b"], ["a", "b"]),
         ({"target": 3.0}, {"target": 3.0}),
         ([{"input": "1"}], [{"input": "1"}]),
@@ -42,6 +43,12 @@ def test_an_answer_becomes_text_unless_it_is_a_structure(written, truth, write, 
 def test_a_columns_type_leaves_no_trace(column, truths, write, load):
     prompts = load(write("a.parquet", pa.table({"question": ["a", "b"], "answer": column}))).prompts
     assert [prompt.ground_truth for prompt in prompts] == truths
+
+
+@pytest.mark.parametrize("written", [3, 2.0, ["Paris"], "a row of #### walls"])
+def test_verls_column_reaches_the_reward_as_it_would_in_verl(written, write, load):
+    row = {"prompt": [{"role": "user", "content": "a"}], "reward_model": {"ground_truth": written}}
+    assert repr(load(write("a.parquet", [row])).prompts[0].ground_truth) == repr(written)
 
 
 @pytest.mark.parametrize("written", [None, "", "  ", [], [None], {}, float("nan")])

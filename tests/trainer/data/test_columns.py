@@ -101,6 +101,17 @@ def test_data_without_answers_must_be_declared(write, refusal, pairs):
     assert pairs(file, answer_column="none") == [("a", None)]
 
 
+def test_a_column_named_image_is_refused_only_if_it_holds_one(write, load, refusal):
+    row = {"question": "a", "answer": 1}
+    assert "has image" in refusal(write("a.jsonl", [row | {"image": "cat.PNG"}]))
+    assert load(write("b.jsonl", [row | {"image": "python:3.11"}])).prompts[0].extra_info == {"image": "python:3.11"}
+
+
+def test_a_table_within_a_cell_is_not_taken_for_the_header(tmp_path, load):
+    (tmp_path / "a.csv").write_text('prompt,tests\n"sort\n| Input | Output |\n| 2 1 | 1 2 |",x\n')
+    assert load(str(tmp_path / "a.csv"), answer_column="none").prompts[0].extra_info == {"tests": "x"}
+
+
 def test_images_are_refused_rather_than_left_out(write, refusal):
     file = write("a.parquet", [VERL_ROW | {"images": []}, VERL_ROW | {"images": ["cat.png"]}])
     assert refusal(file).startswith("data.train: a.parquet: row 1 (counted from 0): has images")
