@@ -101,6 +101,8 @@ class Launch:
     python_path: list[str] = field(default_factory=list)
     """The copy of Baton, and the job's requirements."""
     mask_variable: str | None = None
+    is_exclusive: bool = False
+    """Whether the job asked for whole nodes."""
 
     @property
     def is_step(self) -> bool:

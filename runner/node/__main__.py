@@ -1,6 +1,7 @@
 """One node's part of an attempt: Ray, and on the first node the trainer. The supervisor starts it."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -46,7 +47,7 @@ class Node:
         cpus = min(launch.cpus_per_node, len(os.sched_getaffinity(0)))
         os.environ.setdefault("OMP_NUM_THREADS", str(max(cpus // launch.devices_per_node, 1)))
         if platform.is_accelerator:
-            require_devices(platform, launch.devices_per_node, self.names[self.rank])
+            require_devices(platform, launch.devices_per_node, self.names[self.rank], launch.is_exclusive)
         if launch.after and self.rank == 0:
             take_result(self.run, RunFolder(Path(launch.after)))
         alone = launch.nodes == 1 and launch.interface is None
@@ -112,18 +113,23 @@ class Node:
             )
 
 
-def require_devices(platform: Platform, wanted: int, node: str) -> None:
+def require_devices(platform: Platform, wanted: int, node: str, is_exclusive: bool) -> None:
     found, mask = platform.device_count(), os.environ.get(platform.visibility_variable or "")
     said = f"torch sees {found} {platform.name} devices on {node}, and the job asked for {wanted}"
     said += f" ({platform.visibility_variable}={mask})" if mask is not None else ""
     if found < wanted:
         raise BadInput(f"{said}; check slurm.gres, the driver, the device files' permissions, and how torch was built")
-    own_cpus = int(os.environ.get("SLURM_CPUS_ON_NODE") or os.cpu_count() or 0)
-    if found > wanted and not platform.slurm_sets_mask and mask is None and own_cpus < (os.cpu_count() or 0):
+    if found > wanted and not platform.slurm_sets_mask and mask is None and not is_exclusive and _may_share_node():
         raise BadInput(
             f"{said}, so it can't tell which are its own; ask for all {found}, or for the whole node with "
             f"slurm.extra.exclusive=true, or have the site set {platform.visibility_variable}"
         )
+
+
+def _may_share_node() -> bool:
+    """By the job's cores, written as `72(x2),36`. SLURM_CPUS_ON_NODE counts only those of the step."""
+    counts = re.findall(r"(?:^|,)(\d+)", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    return any(int(count) < (os.cpu_count() or 0) for count in counts)
 
 
 def main(run_path: str, attempt_number: str, rank: str, names: str) -> int:

@@ -84,10 +84,14 @@ def test_a_job_starts_only_on_npus_that_are_surely_its_own(monkeypatch, found, m
     monkeypatch.setitem(sys.modules, "torch_npu", stub)
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(
-        os, "environ", {"SLURM_CPUS_ON_NODE": str(own_cpus)} | ({npu.visibility_variable: mask} if mask else {})
+        os,
+        "environ",
+        {"SLURM_JOB_CPUS_PER_NODE": f"{own_cpus}(x2)"} | ({npu.visibility_variable: mask} if mask else {}),
     )
     with pytest.raises(BadInput, match=words) if words else contextlib.nullcontext():
-        require_devices(npu, 4, "n1")
+        require_devices(npu, 4, "n1", is_exclusive=False)
+    if found >= 4:
+        require_devices(npu, 4, "n1", is_exclusive=True)
 
 
 @pytest.mark.slow
