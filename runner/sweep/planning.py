@@ -103,10 +103,8 @@ def _plan_points(layers: Layers, points: Sequence[Point]) -> list[Plan]:
 def _mark(settings: Settings, keys: Iterable[str]) -> str:
     """A free key tells points apart only if it is swept. Otherwise more steps or time go on with the same points."""
     free = settings["free"]
-    # Another config file may change any key, and a section that is swept whole holds free keys.
-    swept = [
-        [own for own in FREE_KEYS if key == "config" or own.startswith(f"{key}.")] or [key] for key in sorted(keys)
-    ]
+    # A section that is swept whole holds free keys. A swept config file counts by its path, whatever its free keys.
+    swept = [[own for own in FREE_KEYS if own.startswith(f"{key}.")] or [key] for key in sorted(keys)]
     return digest([settings["deciding"], [value_at(free, key) for own in swept for key in own]])
 
 

@@ -84,6 +84,13 @@ def test_more_steps_or_other_resources_go_on_with_the_same_points(task):
     assert submitted(task, [RATES], "trainer.steps=4") == ["lr=0.001", "lr=0.002"]
 
 
+def test_so_they_do_where_a_variant_has_a_config_of_its_own_and_the_folders_have_older_names(task):
+    (task.folder / "other.yaml").write_text("extends: tiny.yaml\noptim: {lr: 1e-4}\n")
+    variants = f"sweep.variants={{plain: {{}}, other: {{config: {task.folder}/other.yaml}}}}"
+    finish(task, *submitted(task, [], variants))
+    assert submitted(task, ["seed=[1]"], variants, "trainer.steps=4") == ["plain", "other"]
+
+
 def test_live_points_are_left_alone_and_a_deleted_one_starts_anew(task):
     submit_sweep(sweep(task, [RATES]), Intent())
     shutil.rmtree(point(task, "lr=0.002").path)
