@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from runner.verl.settings import Settings
 
-TRAINER, SCORER, HAS_TASK_LOSS = "#trainer", "#scorer", "#has_task_loss"
+TRAINER, SCORER, HAS_TASK_LOSS, HAS_DAPO_MANAGER = "#trainer", "#scorer", "#has_task_loss", "#has_dapo_manager"
 V1_MODE, HYBRID = "trainer.v1.trainer_mode", "actor_rollout_ref.hybrid_engine"
 V1_ASYNC = ("colocate_async", "separate_async")
 
@@ -31,4 +31,15 @@ def _has_task_loss(settings: "Settings") -> bool:
     return not (distils and settings["distillation.distillation_loss.use_task_rewards"] is False)
 
 
-DERIVED: dict[str, Callable[["Settings"], Any]] = {TRAINER: _trainer, SCORER: _scorer, HAS_TASK_LOSS: _has_task_loss}
+def _has_dapo_manager(settings: "Settings") -> bool:
+    """DAPO's entry point has it by default, and verl's own has `naive`."""
+    name = settings["reward.reward_manager.name"]
+    return name == "dapo" or (name is None and "main_ppo" not in settings.program)
+
+
+DERIVED: dict[str, Callable[["Settings"], Any]] = {
+    TRAINER: _trainer,
+    SCORER: _scorer,
+    HAS_TASK_LOSS: _has_task_loss,
+    HAS_DAPO_MANAGER: _has_dapo_manager,
+}

@@ -195,6 +195,8 @@ missing:
       "*.actor.fsdp_config.model_dtype": [fp32, float32]
       critic.*.model_dtype: [fp32, float32]
       actor_rollout_ref.*.dtype: [bfloat16, bf16, auto]
+      "*.mixed_precision.param_dtype": [bfloat16, bf16]
+      "*.mixed_precision.reduce_dtype": [float32, fp32]
       actor_rollout_ref.rollout.quantization: []
       actor_rollout_ref.*.qat.enable: [false]
     details: [actor_rollout_ref.*.qat*, actor_rollout_ref.rollout.quantization_config_file]
@@ -254,7 +256,7 @@ needless:
      async_training.use_trainer_do_validate]
   Baton trains with FSDP2, and sets it up itself:
     [model_engine, "*.strategy", "*.fsdp_config.*", "*.megatron.*", "*.veomni.*", "*.torchtitan.*", actor_rollout_ref.ref.*,
-     "*.entropy_*", "*.use_fused_kernels", "*.fused_kernel_options.*", "*.tiled_mlp.*",
+     "*.entropy_checkpointing", "*.entropy_from_logits_*", "*.use_fused_kernels", "*.fused_kernel_options.*", "*.tiled_mlp.*",
      "*.enable_activation_offload", "*.use_prefix_grouper", "*.use_shm", "*.nccl_timeout", trainer.use_v1, trainer.v1.sync,
      trainer.use_legacy_worker_impl, "*.actor.load_weight", "*.optim.use_checkpoint_opt_param_scheduler", "*.rollout_n",
      "*.optim.zero_indexed_step", "*.optim.use_layer_wise_distributed_optimizer", trainer.v1.sampler.sync_refill_failed_groups]

@@ -25,7 +25,8 @@ def within_limits(file: Path) -> Iterator[None]:
         raise TooLarge
 
     before = signal.signal(signal.SIGVTALRM, give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, MAX_CPU_SECONDS)
+    # It repeats, since an exception is lost if it is raised within a finalizer or a callback of the collector.
+    signal.setitimer(signal.ITIMER_VIRTUAL, MAX_CPU_SECONDS, MAX_CPU_SECONDS)
     try:
         yield
     except RecursionError:

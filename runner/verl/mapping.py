@@ -4,7 +4,7 @@ from typing import Any
 
 from runner.verl import values
 from runner.verl.companions import critic_lines, reward_model_lines, teacher_lines
-from runner.verl.derived import HAS_TASK_LOSS, SCORER, TRAINER
+from runner.verl.derived import HAS_DAPO_MANAGER, HAS_TASK_LOSS, SCORER, TRAINER
 from runner.verl.episodes import episode_lines
 from runner.verl.gaps import drop_gaps, spell_gaps
 from runner.verl.lines import Line
@@ -35,8 +35,7 @@ KL_REWARD = TASK_LOSS | {"algorithm.use_kl_in_reward": (True,), f"{ACTOR}.use_kl
 ADAPTS = KL_REWARD | {f"{KL}.type": ("adaptive",)}
 WEIGHS = {f"{CORRECTION}.rollout_is": ("token", "sequence")}
 FILTERS = BY_FUNCTION | {f"{FILTER}.enable": (True,)}
-# DAPO's entry point has its manager by default.
-PENALIZES = BY_FUNCTION | {f"{OVERLONG}.enable": (True,), MANAGER: ("dapo", None)}
+PENALIZES = BY_FUNCTION | {f"{OVERLONG}.enable": (True,), HAS_DAPO_MANAGER: (True,)}
 
 # fmt: off
 LINES = [
@@ -111,6 +110,8 @@ LINES = [
          when=TASK_LOSS | {"algorithm.adv_estimator": ("reinforce_plus_plus", "gae")}),
     Line("algorithm.loss", f"{LOSS}.loss_mode", by=values.loss, when=TASK_LOSS),
     Line("algorithm.aggregation", f"{ACTOR}.loss_agg_mode", f"{ACTOR}.use_token_level_loss", by=values.aggregation),
+    Line("algorithm.aggregation", f"{LOSS}.loss_mode", f"{ACTOR}.loss_agg_mode", by=values.gspo_aggregation,
+         when=_loss_is("gspo")),
     Line("algorithm.clip_low", f"{ACTOR}.clip_ratio", f"{ACTOR}.clip_ratio_low", by=values.clip, when=CLIPS),
     Line("algorithm.clip_high", f"{ACTOR}.clip_ratio", f"{ACTOR}.clip_ratio_high", by=values.clip, when=CLIPS),
     Line("algorithm.dual_clip", f"{ACTOR}.clip_ratio_c", when=_loss_is("vanilla")),

@@ -150,6 +150,12 @@ def aggregation(mode: str, by_token: bool | None) -> str:
     return "seq-mean-token-mean" if by_token is False else mode
 
 
+def gspo_aggregation(loss_mode: str, mode: str) -> Near | None:
+    if mode == "seq-mean-token-mean":
+        return None
+    return Near(None, f"aggregated by {mode}, as in verl 0.9; some versions take seq-mean-token-mean whatever is set")
+
+
 def clip(shared: FiniteFloat, own: FiniteFloat | None) -> float | Near:
     if own is not None or shared == 0.2:
         return shared if own is None else own

@@ -1,5 +1,6 @@
 """`import-verl`, from a recipe's file to a job that `submit` takes."""
 
+import contextlib
 import json
 import re
 import signal
@@ -10,6 +11,7 @@ import yaml
 
 from runner.job.plan import make_plan
 from runner.verl.command import import_verl
+from runner.verl.limits import TooLarge, within_limits
 from runner.verl.reading import read_recipe
 from tests.support.task import run_module, succeeded
 from trainer.errors import BadInput
@@ -190,6 +192,19 @@ def test_a_recipe_that_would_take_hours_is_refused_and_leaves_no_timer(imported,
     with pytest.raises(BadInput, match=r"0\.05 seconds"):
         imported(f"x={'a' * 500}\n" + ": ${x//b/c}\n" * 5000)
     assert (signal.getitimer(signal.ITIMER_VIRTUAL), signal.getsignal(signal.SIGVTALRM)) == ((0, 0), signal.SIG_DFL)
+
+
+def test_the_limit_holds_although_its_first_exception_is_lost(monkeypatch):
+    monkeypatch.setattr("runner.verl.limits.MAX_CPU_SECONDS", 0.05)
+
+    def work():
+        for _ in range(100_000):
+            sum(range(10_000))
+
+    with pytest.raises(BadInput, match="seconds"), within_limits(Path("recipe.sh")):
+        with contextlib.suppress(TooLarge):
+            work()
+        work()
 
 
 def test_a_list_may_open_with_a_group(imported):

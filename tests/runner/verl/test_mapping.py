@@ -185,6 +185,25 @@ def test_a_key_that_is_not_carried_is_a_difference_only_where_it_acts(key, harml
     assert spelled(key) in converted(harmful).different
 
 
+@pytest.mark.parametrize(
+    "override",
+    [
+        "@actor.entropy_top_ratio=0.2",
+        "@actor.fsdp_config.mixed_precision.param_dtype=fp16",
+        "@actor.policy_loss.loss_mode=gspo",
+    ],
+)
+def test_what_may_train_otherwise_is_not_passed_off_as_the_same(override):
+    assert spelled(override).partition("=")[0] in converted(override).different
+
+
+@pytest.mark.parametrize(("program", "tokens"), [("verl.trainer.main_ppo", None), ("recipe.dapo.main_dapo", 9)])
+def test_the_overlong_penalty_follows_the_entry_points_own_manager(program, tokens):
+    recipe = Recipe(program=program)
+    apply_override(recipe, "reward_model.overlong_buffer={enable:true,len:9}")
+    assert convert(recipe).values.get("reward.overlong_buffer_tokens") == tokens
+
+
 def test_verls_multi_turn_keys_are_carried():
     turns = "@rollout.multi_turn={enable:true,tool_config_path:t.yaml,max_assistant_turns:5,max_user_turns:2}"
     conversion = converted(f"{turns} @rollout.multi_turn.tool_response_truncate_side=left")
