@@ -31,7 +31,8 @@ CODE = "code "
 
 _MODEL_KINDS: tuple[Kind, ...] = ("model", "companion")
 _KINDS: tuple[Kind, ...] = (*_MODEL_KINDS, "data", "code")
-_SECTION_ORDER = {name: place for place, name in enumerate([*Config.model_fields, *Site.model_fields])}
+_JOB_KEYS = (*(key for key in Site.model_fields if key not in ("set", "output")), "requirements")
+_SECTION_ORDER = {name: place for place, name in enumerate([*Config.model_fields, *_JOB_KEYS])}
 _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/[^/]+$")
 _LITERAL = re.compile(r'|true|false|null|-?[\d.]+(e[-+]?\d+)?|["\[].*', re.DOTALL)
 
@@ -62,7 +63,7 @@ class Settings:
 
     def get(self, key: str) -> Setting | None:
         """None where it can't be known: a config has no resources, and a file beside the code may be unused."""
-        is_unknown = key.startswith(CODE) or (not self.has_job and key.partition(".")[0] in Site.model_fields)
+        is_unknown = key.startswith(CODE) or (not self.has_job and key.partition(".")[0] in _JOB_KEYS)
         return self.by_key.get(key, None if is_unknown else UNSET)
 
 
@@ -124,7 +125,7 @@ def _tell_apart(settings: Sequence[Setting]) -> list[str]:
 
 def _assemble(by_key: dict[str, Setting], job: Job | None, code: Mapping[str, str]) -> Settings:
     if job:
-        by_key |= _flatten(job.model_dump(mode="json", include=set(Site.model_fields) - {"set", "output"}))
+        by_key |= _flatten(job.model_dump(mode="json", include=set(_JOB_KEYS)))
     # A file that a key names already shows under that key.
     named = {word for setting in by_key.values() for word in (setting.contents or "").split()}
     by_key |= {key: Setting(hashes) for key, hashes in code.items() if hashes.rpartition(" ")[2] not in named}

@@ -15,6 +15,12 @@ def test_files_are_compared_once_resolved(baton, write_run, tmp_path):
     assert baton("diff", "a", "one.yaml") == "seed: 5 -> 1\n"
 
 
+def test_requirements_count(baton, write_run, tmp_path):
+    for version in (1, 2):
+        (tmp_path / f"{version}.yaml").write_text(f"config: config.yaml\nrequirements: lark=={version}\n")
+    assert baton("diff", "1.yaml", "2.yaml").startswith("requirements: ")
+
+
 def test_copies_equal_their_origins_and_an_edit_shows_also_once_the_copies_are_gone(baton, task, tmp_path):
     copy, run = Task(shutil.copytree(task.folder, tmp_path / "copy")), task.run()
     open_run(run, copy.config(), False)
