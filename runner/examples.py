@@ -1,5 +1,6 @@
 """The `init` command: copies the jobs, configs and sites that come with Baton into the current folder."""
 
+import importlib.util
 import os
 from pathlib import Path
 
@@ -18,7 +19,10 @@ def init() -> None:
         raise BadInput(*(f"{folder} is no folder; move it away, or go to another folder" for folder in blocked))
     for name in names:
         print(f"{_copy(root / name, name):<10} {name}")
-    print("For a first run, on this machine's CPU: baton submit jobs/quickstart.yaml --local")
+    if importlib.util.find_spec("torch"):
+        print("For a first run, on this machine's CPU: baton submit jobs/quickstart.yaml --local")
+    else:
+        print("Next, copy a file from configs/sites to site.yaml, describe your cluster in it, and run: baton doctor")
 
 
 def _examples_folder() -> Path:

@@ -14,7 +14,7 @@ from runner.job.plan import override_key
 from runner.job.point_faults import PointFaults
 from runner.runs.logs import LogReader, plain
 from runner.runs.registry import find_runs, known_runs
-from runner.runs.status import read_statuses
+from runner.runs.status import PENDING, RUNNING, read_statuses
 from runner.runs.sweep_folder import SweepFolder
 from runner.runs.tables import status_table, tally
 from trainer.errors import EXIT_FAILED, BadInput
@@ -139,7 +139,8 @@ def cancel(
     statuses = read_statuses(_find_all(runs, output))
     cancel_runs([entry for entry in statuses if entry.is_live])
     for entry in statuses:
-        print(plain(f"{entry.name} is {'cancelled' if entry.is_live else f'{entry.state} already'}."))
+        news = {PENDING: "is cancelled", RUNNING: "is cancelled, and ends once it has saved"}
+        print(plain(f"{entry.name} {news.get(entry.state, f'is {entry.state} already')}."))
 
 
 def _find_all(names: Sequence[str], output: Path) -> list[RunFolder]:

@@ -42,6 +42,8 @@ def inspect_here(plan: Plan) -> Inventory | None:
     is_absent = result.returncode == EXIT_NOT_FOUND and f"exec: {_command(plan)[0]}: not found" in result.stdout
     if found or (is_absent and not plan.is_on_this_machine):
         return found
+    if "error: setup command" in result.stdout:
+        raise BadInput(f"setup: it is also run on this machine, and fails: {last_words(result.stdout)}")
     advice = "check `setup`, `container` and slurm.python in the site file"
     if not plan.is_on_this_machine:
         advice += ". If it runs only on compute nodes, `python -m runner fetch JOB` asks one of them instead"

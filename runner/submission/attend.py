@@ -49,7 +49,7 @@ def report_end(statuses: Sequence[Status]) -> bool:
     if len(statuses) > 1:
         print(*status_table(statuses), sep="\n")
     elif (end := statuses[0]).state != FINISHED:
-        print(plain(f"{end.name}: {end.state}: {end.reason}"), file=sys.stderr)
+        print(plain(": ".join([end.name, *dict.fromkeys([end.state, end.reason])])), file=sys.stderr)
     else:
         print(f"{end.name} is finished." + ("" if end.is_errand else f" The model is in {end.run.model}"))
     for status in statuses:

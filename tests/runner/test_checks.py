@@ -133,3 +133,17 @@ def test_a_prompt_that_the_terminal_cannot_show_is_printed_with_escapes(task):
     (task.folder / "train.jsonl").write_text('{"question": "1+1=?", "answer": 2, "data_source": "gr\\u00f6\\u00dfe"}\n')
     printed = succeeded(run_module("runner", "check", task.job_file, env={"PYTHONIOENCODING": "ascii", "PATH": ""}))
     assert r"gr\xf6\xdfe" in printed
+
+
+def test_a_slurm_that_is_out_of_reach_is_not_said_to_refuse(task, tmp_path, monkeypatch):
+    (tmp_path / "sbatch").write_text("#!/bin/sh\necho 'error: Unable to contact slurm controller' >&2\nexit 1\n")
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    with pytest.raises(BadInput, match="Slurm can't be reached from this machine: error: Unable"):
+        check_plan(make_plan(task.job_file, (), None, False), fetch_weights=False)
+
+
+def test_a_setup_that_fails_is_not_blamed_on_the_image(task, tmp_path):
+    (tmp_path / "a.sif").touch()
+    with pytest.raises(BadInput, match=r"^setup: .*setup command 1 failed"):
+        check(task, f"container={{runtime: apptainer, image: {tmp_path}/a.sif}}", "setup=false")
