@@ -12,6 +12,10 @@ from trainer.rollout.rewards.grader import Grader
 from trainer.rollout.tools.calls import load_parser
 from trainer.rollout.tools.episode import ToolCalling
 from trainer.rollout.tools.toolbox import open_tools
+from trainer.score import Score
+from trainer.types import Prompt
+
+TAIL_TOKENS = 12
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,18 @@ async def open_environments(config: Config, inputs: Inputs, grader: Grader) -> A
     penalty = OverlongPenalty(
         config.rollout.max_response_tokens, reward.overlong_buffer_tokens, reward.overlong_penalty
     )
+
+    async def grade(response: str, prompt: Prompt) -> Score:
+        is_thinking = decode(prompt.token_ids[-TAIL_TOKENS:]).rstrip().endswith("<think>")
+        return await grader.grade(response, prompt, is_thinking)
+
     plain: Environment
     async with contextlib.AsyncExitStack() as stack:
         if inputs.dialogue is None:
-            plain = SingleTurn(lambda trajectory: decode(trajectory.response_ids), grader.grade)
+            plain = SingleTurn(lambda trajectory: decode(trajectory.response_ids), grade)
         elif options.environment:
             plain = OwnEnvironment(options, load_environment(options), inputs.dialogue, decode, grader.grade)
         else:
             tools = await stack.enter_async_context(open_tools(options, inputs.tools))
-            plain = ToolCalling(options, tools, load_parser(options.call_format), inputs.dialogue, decode, grader.grade)
+            plain = ToolCalling(options, tools, load_parser(options.call_format), inputs.dialogue, decode, grade)
         yield Environments(Demonstrations() if config.is_supervised else Penalized(plain, penalty), plain)

@@ -1,18 +1,25 @@
 """What a run says about its grading, and the data and prompts on which that rests."""
 
+import asyncio
 import json
+from dataclasses import replace
 from statistics import fmean
+from types import SimpleNamespace
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from tests.support.task import ROOT, Task, metrics_of, read_lines
 from trainer.config import load_config
+from trainer.episodes import open_environments
 from trainer.errors import BadInput
 from trainer.inputs import load_inputs
+from trainer.rollout.rewards.grader import Grader
 from trainer.rollout.rewards.math_options import MathOptions
 from trainer.rollout.rewards.math_reward import compute_score
+from trainer.types import Prompt
 
 REWARD = """
 def compute_score(solution_str, ground_truth):
@@ -73,3 +80,22 @@ def test_verls_parquet_without_a_ground_truth_is_refused_with_its_columns(task, 
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), task.folder / "rows.parquet")
     with pytest.raises(BadInput, match=f"{fault}.*columns found: 'prompt', 'reward_model"):
         load_inputs(task.config(f"data.train={task.folder}/rows.parquet"))
+
+
+@pytest.mark.parametrize(("opening", "accuracies"), [("", [1, 1]), ("<think>\n", [0, 1])])
+def test_thinking_that_the_template_opens_holds_no_answer_until_it_is_closed(task, opening, accuracies):
+    config, text = task.config("reward.function=math"), lambda ids: bytes(ids.tolist()).decode()
+    prompt = Prompt(0, np.array(list(f"3+4? {opening}".encode()), np.int32), "7", "sums", {})
+
+    async def accuracy(environment, response):
+        async def generate(trajectory):
+            return replace(trajectory, token_ids=np.append(prompt.token_ids, list(response.encode())))
+
+        return (await environment(prompt, generate)).verdict.accuracy
+
+    async def run():
+        inputs = SimpleNamespace(dialogue=None, response_text=text)
+        async with Grader(config.reward) as grader, open_environments(config, inputs, grader) as own:
+            return [await accuracy(own.validation, words) for words in (r"Maybe \boxed{7}, but", "Hm.</think>7")]
+
+    assert asyncio.run(run()) == accuracies

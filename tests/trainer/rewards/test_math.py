@@ -107,6 +107,20 @@ def test_the_last_stated_answer_counts(response):
     assert graded(response)["pred"] == "7"
 
 
+@pytest.mark.parametrize(
+    ("truth", "right", "wrong"),
+    [
+        ("ABCD", "abcd", "DCBA"),
+        ("silent", r"\text{Silent}", "listen"),
+        ("4:30", "4:30", "2:15"),
+        ("40_9", "40_{9}", "40_8"),
+        (r"4\text{ a.m.}", r"4 \text{ AM}", r"4\text{ p.m.}"),
+    ],
+)
+def test_words_times_and_bases_are_not_read_as_arithmetic(truth, right, wrong):
+    assert [graded(rf"\boxed{{{answer}}}", truth)["acc"] for answer in (right, wrong)] == [1, 0]
+
+
 @pytest.mark.parametrize("truth", ["3", "4"])
 @pytest.mark.parametrize(
     "response",

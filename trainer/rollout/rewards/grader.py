@@ -70,15 +70,19 @@ class Grader:
             seat.cancel()
         await asyncio.wait(self._seats)
 
-    async def grade(self, response: str, prompt: Prompt) -> Score:
-        """Raises RewardError if the function fails. A cancelled call that has not begun is never run."""
+    async def grade(self, response: str, prompt: Prompt, is_thinking: bool = False) -> Score:
+        """Raises RewardError if the function fails. A cancelled call that has not begun is never run.
+
+        `is_thinking` says that the chat template has opened a block of thinking. Only `math` is told.
+        """
         if self._refusal:
             raise RewardError(self._refusal)
+        key = config_key(self._config, prompt.data_source)
         call = Call(
             number=next(self._numbers),
-            key=config_key(self._config, prompt.data_source),
+            key=key,
             row=prompt.row,
-            response=response,
+            response=f"<think>{response}" if is_thinking and self._functions[key].function == MATH else response,
             ground_truth=prompt.ground_truth,
             data_source=prompt.data_source,
             extra_info=dict(prompt.extra_info),

@@ -34,6 +34,13 @@ _REWRITES = (
     (r"^(-?[\d.]+)[eE]\+?(-?\d+)$", r"\1 \\times 10^{\2}"),
 )
 """From what people write to the LaTeX that math-verify reads."""
+_LITERALS = (
+    r"^(\d+)_\{?(\d+)\}?$",
+    r"^0?(\d{1,2}:[0-5]\d)(?![\d:])",
+    r"\d\W*([ap])\.? ?m\b",
+    r"^([a-z ]{3,})$",
+)
+"""A base, a time of day and its half, and a word. math-verify would drop them, or read a ratio or a product."""
 _PRED_CHARACTERS = 100
 _DIGITS_COMPARED = 60
 _EXACT_TOLERANCE = 1e-50
@@ -97,7 +104,8 @@ def _judge(answer: str, truth: str) -> tuple[bool, str]:
         return whole == true_whole, whole
     parsed, true_parsed = _parse(whole or answer), _parse(true_whole or truth)
     correct = _words(answer) == _words(truth) or (
-        verify(true_parsed, parsed, allow_set_relation_comp=True, timeout_seconds=None)
+        not _differ_literally(_words(answer), _words(truth))
+        and verify(true_parsed, parsed, allow_set_relation_comp=True, timeout_seconds=None)
         and not _if_sympy_can(_differ_in_value, true_parsed[0], parsed[0])
     )
     if whole or not parsed or _PLAIN_WORDS.fullmatch(_words(answer)):
@@ -124,6 +132,11 @@ def _parse(latex: str) -> list[Any]:
     """Its sympy form if it has one, and then its normalised text."""
     parsed: list[Any] = parse(rf"\boxed{{{latex}}}", [LatexExtractionConfig()], parsing_timeout=None)
     return parsed
+
+
+def _differ_literally(first: str, second: str) -> bool:
+    pairs = ([re.search(pattern, text.lower()) for text in (first, second)] for pattern in _LITERALS)
+    return any(one and other and one.groups() != other.groups() for one, other in pairs)
 
 
 def _differ_in_value(first: Any, second: Any) -> bool:

@@ -54,10 +54,9 @@ class ToolCalling:
                     # A set-up that raised is counted here only if no call has shown it.
                     if error.kind == TIMEOUT or not tally.get(f"tools/{name}/errors"):
                         self._count(error, name, tally)
-        start, end = trajectory.turns[-1]
-        is_whole = self.options.graded_text == "transcript"
-        graded = trajectory.response_ids if is_whole else trajectory.token_ids[start:end]
-        answer = await self.grade(self.decode(graded), prompt)
+        tokens, is_whole = trajectory.token_ids, self.options.graded_text == "transcript"
+        start, end = (len(prompt.token_ids), len(tokens)) if is_whole else trajectory.turns[-1]
+        answer = await self.grade(self.decode(tokens[start:end]), replace(prompt, token_ids=tokens[:start]))
         score = replace(answer, value=answer.value + tally[REWARD], fields={**answer.fields, "acc": answer.accuracy})
         return replace(trajectory, score=score, tally=dict(tally))
 
