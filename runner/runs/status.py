@@ -3,11 +3,11 @@
 import contextlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from shlex import quote
 
-from runner.host.attempts import CANCELLED, FAILED, FINISHED, INTERRUPTED, REQUEUED, Attempt
+from runner.host.attempts import CANCELLED, FAILED, FINISHED, INTERRUPTED, REQUEUED, Attempt, read_attempts
 from runner.host.launch import Submission, batch_logs, home_folder
 from runner.runs.liveness import (
     GONE,
@@ -66,9 +66,19 @@ class Status:
 
 def read_statuses(runs: Sequence[RunFolder]) -> list[Status]:
     # Slurm is asked first: a job that ends in between has its outcome on record by the time that is read.
-    submissions = [Submission.read(run) for run in runs]
+    submissions = [_submission(run) for run in runs]
     queue = ask_slurm(filter(None, submissions))
     return [_status(run, submission, queue) for run, submission in zip(runs, submissions, strict=True)]
+
+
+def _submission(run: RunFolder) -> Submission | None:
+    """Slurm may have taken a job whose id was never noted: its reply was lost, or the submitter was interrupted."""
+    submission = Submission.read(run)
+    if submission and submission.job_id is None and not submission.is_local:
+        for attempt in read_attempts(run)[-1:]:
+            if attempt.number >= submission.first_attempt:
+                return replace(submission, job_id=attempt.job_id)
+    return submission
 
 
 def _status(run: RunFolder, submission: Submission | None, queue: Queue) -> Status:

@@ -1,7 +1,9 @@
 """What is asked of Slurm about jobs that are under way."""
 
+from runner.host.attempts import Attempt, record_attempt
 from runner.host.launch import Submission
 from runner.runs.cancel import cancel
+from runner.runs.liveness import QueueEntry
 from runner.runs.status import read_statuses
 from trainer.identity import new_record
 from trainer.run_folder import RunFolder, write_json
@@ -24,3 +26,14 @@ def test_the_shells_filters_for_squeue_and_scancel_hide_no_job(tmp_path, monkeyp
     assert (status.state, status.reason) == ("pending", "Priority")
     cancel([status])
     assert (tmp_path / "cancelled").read_text() == "7\n"
+
+
+def test_a_job_whose_id_was_never_noted_is_found_by_its_attempt(task, monkeypatch):
+    run = task.run()
+    run.path.mkdir(parents=True)
+    write_json(run.record_file, new_record(run, {}))
+    Submission(is_local=False, host="elsewhere", time=0, first_attempt=1).write(run)
+    assert read_statuses([run])[0].state == "failed"
+    record_attempt(run, Attempt(1, "812", ["n1"], 1, 0, None, 0))
+    monkeypatch.setattr("runner.runs.status.ask_slurm", lambda own: {job.job_id: QueueEntry("RUNNING") for job in own})
+    assert [(status.state, status.job_id) for status in read_statuses([run])] == [("running", "812")]
