@@ -12,7 +12,7 @@ def check_answer(answer: str, *, ground_truth: str) -> str:
     Args:
         answer: One number, without units.
     """
-    proposed, truth = (NUMBER.findall(re.sub(r"[$,]", "", text)) for text in (answer, ground_truth))
+    proposed, truth = (NUMBER.findall(re.sub(r"[$,]", "", str(text))) for text in (answer, ground_truth))
     if len(proposed) != 1:
         return "Give exactly one number."
     is_right = Fraction(proposed[0]) == Fraction(truth[-1])

@@ -282,3 +282,11 @@ def test_rows_that_do_not_fit_their_tools_are_named(stage):
     expected = ["did you mean search?", "lacks shelf", "did you mean depth?", "create_kwargs` would reach nothing"]
     for row, (part, fault) in enumerate(zip(expected, refusal.value.faults, strict=True)):
         assert f"row {row} " in fault and part in fault
+
+
+def test_a_default_that_is_given_as_a_field_arrives_as_its_value(stage):
+    stage.write(
+        "top.py", 'from pydantic import Field\ndef top(k: int = Field(3, gt=0)):\n    """Lists."""\n    return k\n'
+    )
+    loaded = stage.load("episode: {tools: {top: top.py:top}}")
+    assert stage.results(loaded.play(call("top") + call("top", k=5), "3")) == ["3", "5"]

@@ -50,6 +50,8 @@ class FunctionTool:
         if faults:
             raise BadInput(*faults)
         self._names = [one.name for one in shown]
+        # Left to Python, such a default would arrive as the `Field` itself.
+        self._with_fields = {one.name for one in shown if isinstance(one.default, pydantic.fields.FieldInfo)}
         try:
             self._arguments = _arguments_model(shown, hints)
             schema = _without_titles(self._arguments.model_json_schema())
@@ -74,7 +76,8 @@ class FunctionTool:
         except pydantic.ValidationError as error:
             faults = (f"{'.'.join(map(str, own['loc']))}: {own['msg']}" for own in error.errors())
             raise CallFailed(MALFORMED, f"bad arguments for {self.spec.name}: {'; '.join(faults)}") from None
-        given = {name: value for name, (_, value) in zip(self._names, checked, strict=True) if name in arguments}
+        passed = {*arguments, *self._with_fields}
+        given = {name: value for name, (_, value) in zip(self._names, checked, strict=True) if name in passed}
         async with self._places:
             return Result(as_text(await self._threads.run(self._function, hidden | given, self._seconds)))
 
