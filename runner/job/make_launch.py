@@ -56,7 +56,7 @@ def make_launch(plan: Plan, code_path: Sequence[Path], packages: Path | None = N
         setup_scripts=list(platform.setup_scripts),
         python_path=[str(path) for path in (plan.home.own_code, packages) if path],
         mask_variable=mask,
-        is_exclusive=job.slurm.extra.get("exclusive") is True,
+        is_exclusive=job.slurm.extra.get("exclusive") is True and not plan.is_local,
     )
 
 

@@ -70,8 +70,8 @@ class _RowReader:
 
     def problem(self, record: Record) -> Problem:
         for name in self.layout.media:
-            if (value := record.values.get(name)) and (plain(name).endswith("s") or _is_medium(value)):
-                raise ValueError(f"has {name}, and only text is trained on")
+            if _holds_media(name, record.values.get(name)):
+                raise ValueError(f"has {name}, and only text is trained on; to ignore the column, rename it")
         (messages, replies), extra_info = self._chat(record), self._extra_info(record)
         answer = None if replies else self._answer(record)
         named_source = value_at(record.values, self.layout.source)
@@ -136,9 +136,11 @@ def _field_name(column: str) -> str:
     return plain(column) if plain(column) in (SELECTION, ARGUMENTS, ONLY_THOSE) else column
 
 
-def _is_medium(value: Any) -> bool:
+def _holds_media(column: str, value: Any) -> bool:
     """`image` may also name a task's container."""
-    return not isinstance(value, str) or bool(_MEDIUM.search(value))
+    if not value or _is_missing(value) or value == "[]":
+        return False
+    return plain(column).endswith("s") or not isinstance(value, str) or bool(_MEDIUM.search(value))
 
 
 def _is_missing(value: Any) -> bool:

@@ -104,6 +104,7 @@ def test_data_without_answers_must_be_declared(write, refusal, pairs):
 def test_a_column_named_image_is_refused_only_if_it_holds_one(write, load, refusal):
     row = {"question": "a", "answer": 1}
     assert "has image" in refusal(write("a.jsonl", [row | {"image": "cat.PNG"}]))
+    assert load(write("c.jsonl", [row | {"image": float("nan"), "videos": "[]"}])).prompts
     assert load(write("b.jsonl", [row | {"image": "python:3.11"}])).prompts[0].extra_info == {"image": "python:3.11"}
 
 
