@@ -84,6 +84,9 @@ def _score_means(trajectories: Sequence[Trajectory]) -> Metrics:
         for name, value in trajectory.verdict.fields.items():
             if isinstance(value, int | float) and name != "pred":
                 values[name].append(value)
+    if "acc" in values:
+        # A grading that timed out returned no fields, and counts as wrong.
+        values["acc"] = [trajectory.verdict.accuracy for trajectory in trajectories]
     return {name: fmean(own) for name, own in values.items()}
 
 

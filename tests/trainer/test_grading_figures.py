@@ -16,10 +16,12 @@ from trainer.config import load_config
 from trainer.episodes import open_environments
 from trainer.errors import BadInput
 from trainer.inputs import load_inputs
+from trainer.metrics import field_means
 from trainer.rollout.rewards.grader import Grader
 from trainer.rollout.rewards.math_options import MathOptions
 from trainer.rollout.rewards.math_reward import compute_score
-from trainer.types import Prompt
+from trainer.score import Score
+from trainer.types import Prompt, Trajectory
 
 REWARD = """
 def compute_score(solution_str, ground_truth):
@@ -43,6 +45,11 @@ def run(tmp_path_factory, tiny_model):
 def test_a_benchmark_that_repeats_its_problems_is_sampled_k_times_a_problem(run):
     rows = [line["row"] for line in read_lines(run.path / "validation" / "step-000000.jsonl")]
     assert rows == [0] * 32 + [1] * 32 + [2] * 32
+
+
+def test_the_logged_accuracy_counts_time_outs_as_wrong():
+    scores = [Score(1.0, {"acc": 1.0}), *[Score(-1.0, timed_out=True)] * 3]
+    assert field_means([replace(Trajectory.start(np.zeros(1, np.int32)), score=own) for own in scores])["acc"] == 0.25
 
 
 def test_responses_without_an_answer_and_gradings_past_a_limit_are_counted(run):

@@ -8,6 +8,7 @@ import pytest
 
 from tests.trainer.rewards.harness import FUNCTIONS, prompt
 from trainer.errors import RewardError
+from trainer.rollout.rewards.results import to_score
 from trainer.score import Score
 
 
@@ -140,3 +141,11 @@ def test_cancelled_calls_leave_no_trace_in_later_ones(grader, tmp_path):
 
     assert grader.run(scenario) == Score(4.0)
     assert file.read_text() == "a"
+
+
+def test_a_number_too_large_for_a_mean_becomes_null():
+    assert to_score({"score": 0, "guess": 10**5000, "half": -1.7e308, "fine": 10**30}).fields == {
+        "guess": None,
+        "half": None,
+        "fine": 10**30,
+    }

@@ -9,6 +9,9 @@ from typing import Any
 
 from trainer.score import Score
 
+MAX_FIELD = 1e300
+"""A number that a model wrote may have any size, and a mean of larger ones would overflow."""
+
 
 class BadResult(Exception):
     """The function returned something that is no verdict."""
@@ -46,9 +49,9 @@ def json_safe(value: Any) -> Any:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, numbers.Integral):
-        return int(value)
+        return int(value) if abs(int(value)) < MAX_FIELD else None
     if isinstance(value, numbers.Real | Decimal):
-        return float(value) if math.isfinite(value) else None
+        return float(value) if math.isfinite(value) and abs(float(value)) < MAX_FIELD else None
     if isinstance(value, Mapping):
         return {_text(key): json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
