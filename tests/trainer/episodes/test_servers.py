@@ -1,5 +1,6 @@
 """Real MCP servers, which these tests start."""
 
+import contextlib
 import socket
 import subprocess
 import sys
@@ -10,11 +11,13 @@ import pytest
 from tests.support.episodes import call
 from tests.support.waiting import wait_for
 from trainer.errors import BadInput
+from trainer.rollout.tools.tool import CallFailed
 
 SERVER = '''
 import asyncio
 import os
 import sys
+import time
 
 from mcp.server import MCPServer
 
@@ -32,6 +35,8 @@ async def act(how: str) -> str:
     """Hangs, dies, or says who it is."""
     if how == "die":
         os._exit(1)
+    if how == "block":
+        time.sleep(3600)
     await asyncio.sleep(3600 if how == "hang" else 0)
     return f"{os.environ['GREETING']} {os.getpid()}"
 
@@ -58,6 +63,28 @@ def test_a_script_is_started_called_started_again_when_it_dies_and_ended(stage, 
     assert quotient == "3" and refusal.startswith("Error: ") and "Field required" in refusal
     assert death.startswith("Error: the tool's server failed") and trajectory.tally["tool_errors"] == 2
     assert first != second and first.startswith("hello ") and not psutil.pid_exists(int(second.split()[1]))
+
+
+@pytest.mark.slow
+def test_a_script_that_one_call_blocks_is_replaced_and_one_that_still_answers_is_not(stage, monkeypatch):
+    monkeypatch.setenv("GREETING", "hello")
+    stage.write("server.py", SERVER)
+    stage.load("episode: {mcp_servers: {sums: {script: server.py}}, timeout_seconds: 2}")
+
+    async def pid_after(tool, how):
+        with pytest.raises(CallFailed):
+            await tool.call({"how": how})
+        for _ in range(60):
+            with contextlib.suppress(CallFailed):
+                return (await tool.call({"how": "who"})).text
+        pytest.fail("the server never answered again")
+
+    async def pids(environment):
+        tool = environment.plain.tools["act"]
+        return [await pid_after(tool, how) for how in ("hang", "hang", "block")]
+
+    first, second, third = stage.run(pids)
+    assert first == second != third and not psutil.pid_exists(int(first.split()[1]))
 
 
 def test_a_server_that_runs_already_is_called_over_http(stage, monkeypatch):

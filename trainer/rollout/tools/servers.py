@@ -27,6 +27,7 @@ START_SECONDS = 300.0
 """For a server that we start, which may import a large library from a cold shared file system."""
 ANSWER_SECONDS = 30.0
 """For one that runs already."""
+MIN_PROBE_SECONDS = 10.0
 
 
 class NoAnswer(BadInput):
@@ -80,6 +81,11 @@ class Server:
             raise CallFailed(EXCEPTION, text)
         return Result(text)
 
+    def end_if_hung(self, seconds: float) -> None:
+        """After a time-out. A call that never lets go of the process would make all later ones time out too."""
+        if not self._own.url and self._connections:
+            self._connections[-1].probe(max(seconds, MIN_PROBE_SECONDS))
+
     async def close(self) -> None:
         for connection in self._connections:
             connection.end()
@@ -106,6 +112,7 @@ class _Connection:
         self.is_over = False
         self._ending = asyncio.Event()
         self._ready: asyncio.Future[Client | Exception] = asyncio.get_running_loop().create_future()
+        self._probe: asyncio.Task[None] | None = None
         self.holder = asyncio.create_task(self._hold(own))
 
     async def client(self) -> Client:
@@ -113,6 +120,16 @@ class _Connection:
         if isinstance(ready, Exception):
             raise ConnectionError(_cause(ready))
         return ready
+
+    def probe(self, seconds: float) -> None:
+        if self._ready.done() and not self.is_over and (self._probe is None or self._probe.done()):
+            self._probe = asyncio.create_task(self._end_unless_answered(seconds))
+
+    async def _end_unless_answered(self, seconds: float) -> None:
+        try:
+            await asyncio.wait_for((await self.client()).list_tools(), seconds)
+        except Exception:  # noqa: BLE001 (whatever went wrong, the next call gets a new process)
+            self.end()
 
     def end(self) -> None:
         if not (self.is_over or self._ready.done()):
@@ -147,6 +164,7 @@ class ServerTool:
             try:
                 return await asyncio.wait_for(self._server.call(self.spec.name, arguments), self._seconds)
             except asyncio.TimeoutError:
+                self._server.end_if_hung(self._seconds)
                 raise timed_out(self._seconds) from None
 
 
