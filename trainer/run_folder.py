@@ -51,8 +51,14 @@ def list_folder(folder: Path) -> list[Path]:
 
 
 def is_present(file: Path) -> bool:
-    """Asks for the listing, since NFS may remember for a minute that a name was missing."""
-    return file in list_folder(file.parent)
+    """Asks for the listing, since NFS may remember for a minute that a name was missing.
+
+    It is asked over and over, so a passing fault of the file system only delays the answer.
+    """
+    try:
+        return file in list_folder(file.parent)
+    except OSError:
+        return False
 
 
 def write_file(file: Path, text: str, mode: int = 0o666, through: Path | None = None) -> None:

@@ -97,15 +97,19 @@ class Lookout:
         self._heartbeat = (0, now + launch.join_seconds * (launch.nodes > 1))
 
     def until_exit(self, child: Child) -> Evidence:
-        checked = -math.inf
+        checked = time.monotonic() - PULSE_SECONDS
         while child.poll() is None and time.monotonic() < self._kill_at:
             if received := self._watch.tick(child):
                 self._on_signal(received)
-            if time.monotonic() - checked > PULSE_SECONDS:
-                checked = time.monotonic()
-                self._check_deadlines()
-                self._check_nodes()
-                self._check_heartbeat()
+            if (gap := time.monotonic() - checked) > PULSE_SECONDS:
+                checked += gap
+                if gap > SILENCE_SECONDS:
+                    # The job was suspended, so the trainer could not work either.
+                    self._heartbeat = (self._heartbeat[0], self._heartbeat[1] + gap)
+                for check in (self._check_deadlines, self._check_nodes, self._check_heartbeat):
+                    # A passing fault of the shared file system must not end a healthy trainer.
+                    with contextlib.suppress(OSError):
+                        check()
         if received := self._watch.tick(child):
             self._on_signal(received)
         self._check_nodes()
@@ -150,7 +154,7 @@ class Lookout:
 
     def _check_deadlines(self) -> None:
         now = time.monotonic()
-        with contextlib.suppress(BadInput):
+        with contextlib.suppress(BadInput, OSError):
             if (submission := Submission.read(self._run)) and submission.is_cancelled:
                 self._ask_to_stop(CANCEL)
         if now > self._budget_at:

@@ -1,6 +1,8 @@
 """What the first node's supervisor makes of the other nodes' pulses."""
 
+import errno
 import itertools
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -27,3 +29,30 @@ def test_a_node_is_missed_even_if_the_trainer_fails_the_moment_that_it_is_lost(t
     lookout = watch.Lookout(watch.Watch(files, 0, tmp_path), task.run(), launch, ["n1", "n2"], None, None)
     assert lookout.until_exit(SimpleNamespace(poll=lambda: 1)).silent_nodes == ([] if is_alive else ["n2"])
     assert (clock[0] < 1) == is_alive
+
+
+@pytest.mark.parametrize(("event", "is_stalled"), [("suspension", False), ("stale handle", False), ("hang", True)])
+def test_only_a_hang_ends_the_trainer(task, tmp_path, monkeypatch, event, is_stalled):
+    files, clock, end = AttemptFiles(tmp_path), [0.0], {"stale handle": 10}.get(event, 2410)
+
+    def wait_for_signal(seconds):
+        clock[0] += 2400 if event == "suspension" and 2 < clock[0] < 2400 else 1.5
+
+    def stale_at_first(method):
+        def call(path, **options):
+            if clock[0] < 9:
+                raise OSError(errno.ESTALE, "Stale file handle")
+            return method(path, **options)
+
+        return call
+
+    monkeypatch.setattr(watch, "take_stop_signal", wait_for_signal)
+    monkeypatch.setattr(watch, "collect_stacks", lambda _: "")
+    monkeypatch.setattr(watch, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    launch = make_launch(make_plan(task.job_file, ("resources.time=600",), None, False), [], None)
+    lookout = watch.Lookout(watch.Watch(files, 0, tmp_path), task.run(), launch, ["n1"], None, None)
+    with monkeypatch.context() as patch:
+        for name in ("stat", "iterdir") if event == "stale handle" else ():
+            patch.setattr(Path, name, stale_at_first(getattr(Path, name)))
+        evidence = lookout.until_exit(SimpleNamespace(poll=lambda: 0 if clock[0] > end else None))
+    assert (bool(evidence.stall), evidence.exit_code) == (is_stalled, None if is_stalled else 0)
