@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from functools import cached_property
@@ -15,6 +16,8 @@ SIDE_PATTERNS = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
 WEIGHT_PATTERN = "model*.safetensors"
 INDEX = "model.safetensors.index.json"
 
+_OF_THE_MODEL = re.compile("config|token|vocab|merges|template|model")
+"""Among the side files. Notes and results that someone leaves in a shared folder don't change the model."""
 _SAMPLES, _SAMPLE_BYTES = 128, 2**16
 
 
@@ -67,10 +70,11 @@ class ModelFiles:
                 yield f"model.path: the weight file {file} is cut short or damaged; delete it and fetch it again"
 
     def fingerprint(self) -> str:
-        """Of all small files, and of evenly spaced samples of the weights, which are too large to read."""
+        """Of its small files, and of evenly spaced samples of the weights, which are too large to read."""
         digest = hashlib.sha256()
         for file in side_files(self.folder):
-            digest.update(file.name.encode() + file.read_bytes())
+            if _OF_THE_MODEL.search(file.name):
+                digest.update(file.name.encode() + file.read_bytes())
         for file in self.weight_files():
             size = file.stat().st_size
             digest.update(str(size).encode())

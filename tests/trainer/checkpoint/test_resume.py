@@ -13,7 +13,7 @@ from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.shelf import checkpoint_at
 from trainer.checkpoint.state import read_progress
 from trainer.errors import BadInput, Starved
-from trainer.identity import record_changes
+from trainer.identity import describe_model, record_changes
 from trainer.opening import restore_progress
 
 HARD = (
@@ -111,6 +111,16 @@ def test_a_schedule_keeps_the_horizon_that_it_began_with(task):
         5e-4,
         5e-4,
     ]
+
+
+def test_notes_in_the_models_folder_are_no_change_of_it_and_its_template_is(tmp_path):
+    folder = save_tiny_model(tmp_path / "shared")
+    before = describe_model(str(folder))
+    for name in ("notes.txt", "results.json", "evaluate.py"):
+        (folder / name).write_text("{}")
+    assert describe_model(str(folder)) == before
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    assert describe_model(str(folder)) != before
 
 
 def test_changed_inputs_are_refused_with_the_difference(task, tmp_path):
