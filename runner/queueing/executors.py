@@ -13,11 +13,12 @@ import submitit
 
 from runner.host.child import last_words
 from runner.host.entry import setup_lines
-from runner.host.launch import Launch, Submission, batch_logs
+from runner.host.launch import Launch, batch_logs
 from runner.host.scheduler import GOING_ON
 from runner.host.supervisor import supervise
 from runner.job.plan import Plan
 from runner.job.schema import PLAIN_SBATCH_OPTIONS
+from runner.runs.status import read_submission
 from trainer.errors import EXIT_BAD_INPUT, BadInput
 
 CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
@@ -52,7 +53,7 @@ def batch_script(plans: Sequence[Plan], max_parallel: int | None = None, depende
 
 def parent_dependency(plan: Plan) -> list[str]:
     """A job keeps its id when it is requeued, so this holds until the parent's last attempt."""
-    parent = Submission.read(plan.after) if plan.after else None
+    parent = read_submission(plan.after) if plan.after else None
     return [f"afterok:{parent.job_id}"] if parent else []
 
 

@@ -66,12 +66,12 @@ class Status:
 
 def read_statuses(runs: Sequence[RunFolder]) -> list[Status]:
     # Slurm is asked first: a job that ends in between has its outcome on record by the time that is read.
-    submissions = [_submission(run) for run in runs]
+    submissions = [read_submission(run) for run in runs]
     queue = ask_slurm(filter(None, submissions))
     return [_status(run, submission, queue) for run, submission in zip(runs, submissions, strict=True)]
 
 
-def _submission(run: RunFolder) -> Submission | None:
+def read_submission(run: RunFolder) -> Submission | None:
     """Slurm may have taken a job whose id was never noted: its reply was lost, or the submitter was interrupted."""
     submission = Submission.read(run)
     if submission and submission.job_id is None and not submission.is_local:

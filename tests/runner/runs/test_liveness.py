@@ -1,7 +1,10 @@
 """What is asked of Slurm about jobs that are under way."""
 
+from types import SimpleNamespace
+
 from runner.host.attempts import Attempt, record_attempt
 from runner.host.launch import Submission
+from runner.queueing.executors import parent_dependency
 from runner.runs.cancel import cancel
 from runner.runs.liveness import QueueEntry
 from runner.runs.status import read_statuses
@@ -37,3 +40,4 @@ def test_a_job_whose_id_was_never_noted_is_found_by_its_attempt(task, monkeypatc
     record_attempt(run, Attempt(1, "812", ["n1"], 1, 0, None, 0))
     monkeypatch.setattr("runner.runs.status.ask_slurm", lambda own: {job.job_id: QueueEntry("RUNNING") for job in own})
     assert [(status.state, status.job_id) for status in read_statuses([run])] == [("running", "812")]
+    assert parent_dependency(SimpleNamespace(after=run)) == ["afterok:812"]
