@@ -141,7 +141,8 @@ class SweepSources:
             for name in root.digests
         }
         for copy, origin in (files | dict(origins)).items():
-            # `exists()` skips the FILE.py:FUNCTION references in `origins`. `files` already has each FILE.py.
+            # An entry of `origins` may be a FILE.py:FUNCTION reference. That is not a real path, so the `exists()` test
+            # drops it. Its FILE.py is still recorded, through `files`.
             if Path(copy).is_relative_to(frozen) and not Path(origin).is_relative_to(frozen) and Path(copy).exists():
                 self.copies.setdefault(origin, str(Path(copy).relative_to(frozen)))
 

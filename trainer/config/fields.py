@@ -34,7 +34,7 @@ class Section(BaseModel):
     def _null_means_default(cls, value: Any) -> Any:
         """Resets a key that is null to its default, so that an override can undo an earlier setting.
 
-        The exception is a key whose type allows None. That key stays null, which turns its feature off.
+        The exception is a key whose type allows None. That key stays null, and its docstring says what null means.
         """
         if not isinstance(value, dict):
             return {} if value is None else value

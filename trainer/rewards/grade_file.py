@@ -100,7 +100,7 @@ def _parse_row(line: str, index: int) -> tuple[str, Prompt]:
     try:
         row = json.loads(line)
     except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON ({error.msg}, column {error.colno}); expected one object a line") from error
+        raise ValueError(f"not JSON ({error.msg}, column {error.colno}); expected one object per line") from error
     if not isinstance(row, dict):
         raise ValueError(f"expected an object with `response` and `ground_truth`, found {line.strip()[:40]}")
     found = f"keys found: {', '.join(row) or 'none'}"

@@ -1,4 +1,4 @@
-"""Assembles the reward that is trained on. Every term that is added to the reward function's score is added here.
+"""Assembles the reward that is trained on. No other module adds anything to the reward function's score.
 
     reward = the reward function's score
            + weight * each of `reward.terms`           `add_term`, as the episode or its group is graded
@@ -7,9 +7,9 @@
            + weight * the reward model's score         `add_reward_model_score`, once the batch is complete
            - coefficient * KL from the reference       `token_rewards`, per token, with `algorithm.kl.apply_to: reward`
 
-The right column names the code that adds each term. The terms are added separately, because their inputs become
+The right column names the code that adds each part. The parts are added separately, because their inputs become
 available at different times. If there is a reward function, the accuracy comes from that function alone, so dynamic
-sampling and `val-core/*/acc` ignore the other terms.
+sampling and `val-core/*/acc` ignore the other parts.
 """
 
 from collections.abc import Mapping, Sequence
@@ -71,7 +71,7 @@ class OverlongPenalty:
 
 
 def add_reward_model_score(score: Score, value: float, weight: float, was_cut: bool, has_function: bool) -> Score:
-    """Adds a reward model's score. If no reward function graded the response, the result has no `acc` field."""
+    """Adds a reward model's score. An `acc` field is added only if a reward function graded the response."""
     accuracy = {"acc": score.accuracy} if has_function else {}
     fields = {**accuracy, **score.fields, REWARD_MODEL_FIELD: value, WAS_CUT_FIELD: was_cut}
     return replace(score, value=score.value + weight * value, fields=fields)

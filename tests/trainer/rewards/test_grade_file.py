@@ -46,7 +46,7 @@ def test_every_bad_line_is_named_before_anything_is_graded(tmp_path, encoding):
         f"{file}:3: no value for `response`; keys found: output, ground_truth",
         f"{file}:4: `response` must be text, not 7; keys found: response, ground_truth",
         f"{file}:5: expected an object with `response` and `ground_truth`, found [1]",
-        f"{file}:6: not JSON (Expecting value, column 1); expected one object a line",
+        f"{file}:6: not JSON (Expecting value, column 1); expected one object per line",
     )
 
 

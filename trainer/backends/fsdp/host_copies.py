@@ -18,7 +18,7 @@ ALIGNMENT = 64
 class HostCopies:
     """Holds a host buffer for the local shard of each given tensor.
 
-    The buffers may be pinned, because a device copies to pinned memory at the full speed of its bus.
+    With `is_pinned`, the buffers are in pinned memory, to which a device copies at the full speed of its bus.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], is_pinned: bool) -> None:

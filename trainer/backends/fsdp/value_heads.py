@@ -83,7 +83,7 @@ class PackedCritic(PackedPolicy):
     def forward(
         self, sequences: Sequence[Ints], masks: Sequence[Flags], *_: Any, images: Sequence[Images] = ()
     ) -> tuple[Tensor, ...]:
-        """Returns a value for each token whose mask is set, as [sampled].
+        """Returns a 1-D tensor with one value for each token whose mask is set.
 
         A token's value is computed from the hidden state of the token before it.
         """
@@ -99,7 +99,7 @@ class PackedCritic(PackedPolicy):
         return values(self.lm, hidden[:, -last_tokens - 1 : -1].flatten(0, 1))
 
     def gaps(self, packed: Tensor, plain: Tensor) -> Tensor:
-        """Returns the gaps between values, as relative errors where |value| > 1."""
+        """Returns each token's error in `packed`. The error is absolute if |plain| <= 1, and relative otherwise."""
         return (packed - plain).abs() / plain.abs().clamp(min=1)
 
 

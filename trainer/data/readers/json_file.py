@@ -26,20 +26,20 @@ def read_json(lines: Iterator[str], spec: ColumnSpec, ignored: ColumnFilter, mak
         if len(non_blank) == 2:
             break
     all_lines = itertools.chain(head, lines)
-    # The file is JSON Lines if either of its first two non-blank lines is a whole object. The second line counts too,
-    # so that a file with a broken first line is still read line by line, and all its bad lines are reported.
+    # The file is JSON Lines if either of its first two non-blank lines is a whole object. Looking at the second line
+    # lets most files with a broken first line still be read line by line, so that all their bad lines are reported.
     if len(non_blank) == 2 and (_WHOLE_OBJECT.fullmatch(non_blank[0]) or _are_rows(*non_blank)):
         return Table(_read_lines(all_lines, ignored, make_record))
     return Table(_read_document("".join(all_lines), spec, make_record))
 
 
 def _are_rows(first: str, second: str) -> bool:
-    """Returns whether the second line is a complete object, and the first doesn't open a list around it."""
+    """Returns whether the second line is a complete object, and the first has no `[` that may open a list."""
     return "[" not in first and bool(_WHOLE_OBJECT.fullmatch(second))
 
 
 def _read_lines(lines: Iterable[str], ignored: ColumnFilter, make_record: MakeRecord) -> list[Record]:
-    """Parses JSON Lines. If a line has created a Record, identical lines reuse it without being parsed."""
+    """Parses JSON Lines. Repeated rows share one Record, and an exact copy of that Record's line is not parsed."""
     rows: list[Record] = []
     errors: list[str] = []
     by_line: dict[bytes, Record] = {}
