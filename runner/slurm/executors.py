@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 
 def script_key(plan: Plan) -> str:
-    """Returns a key that is equal for plans that have the same batch script."""
+    """Returns a key for grouping plans. Plans with the same key can share a batch script."""
     return f"{plan.root} {plan.after} {plan.job.model_dump_json(include={'resources', 'slurm', 'setup'})}"
 
 
@@ -158,7 +158,7 @@ def start_now(plan: Plan) -> str:
     """Starts the run on this machine or in the user's allocation, and returns its process id."""
     python, launch = [plan.python], Launch.read(plan.run)
     if plan.allocation:
-        # submitit's local executor sees a single task, so each task of the step must be told its rank.
+        # submitit's local executor starts one task, which srun turns into one per node. So each must be told its rank.
         python = [*step_command(plan), "bash", "-c", 'SUBMITIT_LOCAL_GLOBALID=$SLURM_PROCID exec "$@"', "bash", *python]
         if (left := plan.allocation.seconds_left()) is not None and left < launch.limit_seconds:
             warning = min(launch.warning_seconds, int(left) // 4)
@@ -213,8 +213,8 @@ def batch_job(plan: Plan, max_parallel: int | None) -> BatchJob:
             *slurm.srun,
         ],
     }
-    # `owner` is the folder of the run or sweep whose backlog this job uses. An auxiliary job shares the snapshot of its
-    # run or sweep, so its owner is the folder that holds the snapshot.
+    # `owner` is the folder of the run or sweep whose backlog this job uses. For an auxiliary job, `plan.root` is the
+    # job's own folder, so the owner is found through `frozen`, the snapshot that the job shares with its run or sweep.
     owner = plan.root.frozen.parent if plan.command else plan.root.path
     folder, python = str(batch_logs(plan.root.path)), shlex.quote(plan.python)
     return BatchJob(folder, python, parameters, str(owner.resolve()), max_parallel, str(Path.cwd()))

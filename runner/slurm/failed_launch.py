@@ -4,11 +4,11 @@ Normally a supervisor requeues the job. These lines take over if `srun` ends bef
 A "try" is one execution of the batch script. The script tells these cases apart:
 
     what happened                            srun's exit code             the job is
-    TERM came while Python was starting      143                          requeued
+    SIGTERM came while Python was starting   143                          requeued
     a supervisor was killed                  128 plus the signal          requeued
-    Slurm could not launch a node's task     Slurm's error, mostly >127   requeued without that node
-    Python started before, but not this try  below 128                    requeued without the head node
-    Python has not started in any try        below 128                    not requeued, since a setting must be wrong
+    Slurm could not launch a node's task     Slurm's error, mostly >127   requeued, excluding that node
+    Python started only in an earlier try    below 128                    requeued, excluding the head node
+    Python has not started in any try        below 128                    not requeued: a setting is probably wrong
 """
 
 import shlex
@@ -36,7 +36,7 @@ def after_srun(max_aborts: int) -> list[str]:
     """Returns the script's last lines, which requeue the job if the launch failed.
 
     The job is requeued at most `max_aborts` times. The file `$aborts` counts the failed tries, with one line for each.
-    A try that was ended by TERM is not counted. `$faulty` lists the nodes to blame for the failure.
+    A try that was ended by SIGTERM is not counted. `$faulty` lists the nodes to blame for the failure.
     """
     terminated = 128 + signal.SIGTERM
     return [

@@ -51,8 +51,8 @@ class CodeRoot:
     def _relative_copy(self) -> Path:
         """The copy's path within the snapshot.
 
-        The path goes on `PYTHONPATH`, so colons in the folder's name are replaced. A folder with such a name could not
-        be imported as a package anyway.
+        The path goes on `PYTHONPATH`, so colons in the folder's name are replaced. This breaks no import, because a
+        package's name can't contain a colon.
         """
         return Path("code", digest(dict(self.digests)), self.folder.name.replace(os.pathsep, "_"))
 
@@ -149,7 +149,7 @@ def freeze_baton(root: JobRoot) -> None:
 
 
 def baton_digest() -> str:
-    """Returns a hash of the source files of the Baton version that is running."""
+    """Returns a hash of the source files of this installation of Baton."""
     return digest({name: file_digest(file) for name, file in _package_files(BATON_PACKAGES).items()})
 
 

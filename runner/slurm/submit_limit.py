@@ -25,8 +25,8 @@ def hold_back(runs: Sequence[tuple[Plan, Ticket]], refusal: Refused | None) -> N
     """Stores the runs that could not be queued directly, so that other jobs queue them later.
 
     The ticket of an `--after` run is stored in its parent's folder. The other runs go into the backlog, from which this
-    function immediately queues as many as the limit allows. `refusal` is Slurm's error, or None if Slurm refused
-    nothing. Raises `BadInput` if runs would remain in the backlog with no job to queue them.
+    function immediately queues as many as the limit allows. `refusal` is the error with which Slurm refused to queue
+    the runs directly, if it did. Raises `BadInput` if runs would remain in the backlog with no job to queue them.
     """
     if not runs:
         return
@@ -54,9 +54,9 @@ def hold_back(runs: Sequence[tuple[Plan, Ticket]], refusal: Refused | None) -> N
 
 
 def drop_stranded(owner: str) -> None:
-    """Empties the backlog of a run or sweep if its runs are stranded, meaning that no job is left to queue them.
+    """Empties the backlog of a run or sweep if no job is left to queue the runs in it.
 
-    Otherwise a new job, such as an export, would unexpectedly queue those runs when it ends.
+    If those runs stayed, a later job, such as an export, would unexpectedly queue them when it ends.
     """
     backlog = Backlog(owner)
     if (tickets := backlog.tickets()) and not _has_jobs(owner):

@@ -37,8 +37,8 @@ log = logging.getLogger(__name__)
 def inspect_here(plan: Plan) -> Inventory | None:
     """Runs the nodes' Python on this machine, and returns the inventory of its packages.
 
-    Returns None if the nodes' Python can't run here: the container runtime or the Python itself is missing, or the
-    nodes have a different CPU architecture.
+    Returns None if the nodes' Python can't run here: the container runtime or the Python itself is missing, the runtime
+    is pyxis, or the nodes have a different CPU architecture.
     """
     job = plan.job
     is_other_architecture = job.slurm.architecture not in (None, platform.machine()) and not plan.is_on_this_machine

@@ -72,9 +72,9 @@ def prepare_software(plan: Plan, may_wait: bool) -> Software:
 def fetch_software(plan: Plan) -> Software:
     """Prepares the job's software for the `fetch` command.
 
-    This differs from `prepare_software` in two ways. If the image fails to start on this machine, it is inspected on a
-    compute node, since some sites allow containers only there. And if the job has no image and Slurm is available, the
-    cached list of packages is ignored, because the packages of the nodes' Python may have changed.
+    This differs from `prepare_software` in two ways, both only where Slurm is available. If the nodes' Python fails to
+    start on this machine, it is inspected on a compute node, since some sites allow containers only there. And if the
+    job has no image, the cached inventory is ignored, because packages may have been installed or removed since.
     """
     if not (plan.image or plan.job.requirements):
         return Software()
@@ -121,7 +121,11 @@ def check_packages(plan: Plan, software: Software) -> None:
         fix = "install what is missing, or set slurm.python"
         if plan.image:
             is_small = set(missing) <= {"aiohttp", "liger-kernel", "mcp", "peft"}
-            fix = "add that to the job's `requirements`" if is_small else "build the image from a file in containers/"
+            fix = (
+                "add what is missing to the job's `requirements`"
+                if is_small
+                else "build the image from a file in containers/"
+            )
         raise BadInput(f"the job needs {' and '.join(missing)}, which {plan.environment_name} lacks; {fix}")
     if plan.may_need_ray and plan.job.network.ray_token and "ray" in software.inventory.versions:
         require_tokens(software.inventory.versions["ray"])

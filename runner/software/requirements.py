@@ -16,7 +16,7 @@ from trainer.errors import BadInput
 from trainer.run.identity import digest
 
 MANYLINUX_MINORS = (17, 28, *range(31, 41))
-"""The minor versions of glibc 2 that uv can install packages for."""
+"""The values of N for which uv supports the platform `manylinux_2_N`, which means glibc 2.N."""
 
 log = logging.getLogger(__name__)
 

@@ -56,8 +56,8 @@ NO_SAMPLING = (
     *("rollout.tensor_parallel=1", "rollout.expert_parallel=false"),
     *("reward.judge.tensor_parallel=1", "trainer.liger=false"),
 )
-"""The overrides for `export` and `exec`: those of `ONE_NODE`, plus turning off Liger and the samplers' parallelism.
-Neither command uses these features."""
+"""The overrides for `export` and `exec`. They fit the job on one node, and turn off Liger and the samplers'
+parallelism, which neither command uses."""
 ONE_PROCESS = ("resources.accelerator=cpu", "resources.devices_per_node=1")
 EXPORT_BASE_MEGABYTES = 4096
 
@@ -224,9 +224,9 @@ def _plan_export(target: Target, destination: Path, part: str | None, arguments:
 
 
 def create_aux_job(plan: Plan, kind: str) -> Plan:
-    """Creates the next free folder for an auxiliary job, and returns the plan for that folder.
+    """Creates a numbered folder for an auxiliary job, such as `errands/export-2`, and returns the plan for that folder.
 
-    The job shares the code and data snapshots of its run.
+    The job shares its run's snapshot of the user's code and data.
     """
     raise_if_interrupted()
     (plan.run.path / AUX_JOBS_FOLDER).mkdir(parents=True, exist_ok=True)
@@ -269,7 +269,7 @@ def write_aux_job(aux_job: Plan, code: UserCode, packages: Path | None, command:
 
 
 def enqueue_aux_jobs(aux_jobs: list[Plan], run: RunFolder) -> list[Plan]:
-    """Enqueues the auxiliary jobs of a run or of a sweep's points. In a sweep, they obey its `max_parallel`."""
+    """Enqueues the auxiliary jobs of a run or of a sweep's points. A sweep's `max_parallel` applies to them too."""
     if aux_jobs:
         enqueue(aux_jobs, SweepFolder(root_folder(run)).read_record().max_parallel)
     return aux_jobs

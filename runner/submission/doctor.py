@@ -60,7 +60,7 @@ def submit_job(plan: Plan) -> Plan:
     )
     write_file(run.config_file, dump_yaml(config.model_dump(mode="json")))
     if not plan.is_local:
-        # These two probes run after the site's setup commands, because Slurm may not be on the PATH until then.
+        # These two commands give `requeue_finding` its inputs. They run after `setup`, which may put Slurm on the PATH.
         probe = f'scontrol show job "$SLURM_JOB_ID" > {shlex.quote(str(_scontrol_file(run)))} 2>&1 || true'
         trial = f'sbatch --test-only "$0" > {shlex.quote(str(_sbatch_file(run)))} 2>&1 || true'
         aux_job = replace(aux_job, job=plan.job.model_copy(update={"setup": [*plan.job.setup, probe, trial]}))
@@ -92,7 +92,7 @@ def check_partition(settings: SlurmKeys, partition: SlurmKeys) -> Finding:
     modes, kill_wait = ",".join(preemption.modes), preemption.kill_wait_seconds
     observed = f"{name} has PreemptMode={modes}, GraceTime={grace} and KillWait={kill_wait}"
     if "CANCEL" in preemption.modes and not grace:
-        observed += ", so a preempted run goes on in a successor job"
+        observed += ", so a preempted run continues in a successor job"
     if seconds < MIN_SAVING_SECONDS:
         return Finding("slurm", observed, "ask for a longer GraceTime; until then lower checkpoint.every_minutes")
     return Finding("slurm", f"{observed}. A run has {seconds} s to save; `check` estimates how long it needs")

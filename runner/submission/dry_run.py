@@ -46,7 +46,7 @@ def sweep_dry_run_lines(sweep: Sweep, is_fresh: bool) -> Iterator[str]:
 
 
 def _seems_due(plan: Plan, status: Status | None) -> bool:
-    """Returns whether the point would probably run.
+    """Returns whether `submit` would probably queue this sweep point.
 
     This is a guess, because a dry run doesn't read the data and so can't convert `data_epochs` to steps.
     """

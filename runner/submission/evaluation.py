@@ -48,8 +48,8 @@ class _Evaluation:
     plan: Plan
     weights: Sequence[Weights] = ()
     selection: str | None = None
-    """The steps to evaluate, as the user wrote them. This is set only if the run has not finished. The checkpoints are
-    then chosen on the node, when the evaluation job starts."""
+    """The steps to evaluate, as the user wrote them. It is set only if `eval --after` waits for the run to finish. The
+    checkpoints are then chosen on the node, when the evaluation job starts."""
     followed: Submission | None = None
     """For a validation job, the submission of the training run whose checkpoints it evaluates."""
 
@@ -178,8 +178,8 @@ def _label_sets(run: RunFolder, settings: dict[str, Identity], contents: Content
     """Chooses the name under which each set's results are stored.
 
     Within a run, all results under one name must come from the same settings, so that they are comparable across steps.
-    A set's name may already be in use with different settings: by the run's validation, a stored result or a queued
-    job. The new results are then stored under the name plus a numeric suffix, such as `test-2`.
+    If the run's validation, a stored result or a queued job already uses a set's name with different settings, the new
+    results are stored under the name plus a numeric suffix, such as `test-2`.
     """
     own = read_stored_settings(run.config_file, Config)
     taken = [] if run.read_record().get("is_baseline") else list(evaluation_settings(own, contents).items())

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 def check_resume(runs: Sequence[tuple[Plan, PreflightResult]]) -> None:
     """Checks that the given runs can be resumed. Raises `BadInput` if not, and logs warnings about risky changes.
 
-    The runs must exist and be unfinished.
+    Pass only runs that exist and still have work to do. That includes a finished run that is given more steps.
     """
     require_unused_models([plan.run for plan, _ in runs])
     for text in dict.fromkeys(text for plan, preflight in runs for text in _checkpoint_warnings(plan.run, preflight)):
@@ -41,8 +41,8 @@ def check_resume(runs: Sequence[tuple[Plan, PreflightResult]]) -> None:
 def require_unused_models(runs: Sequence[RunFolder]) -> None:
     """Raises `BadInput` if a pending or running run uses the final model of one of `runs`.
 
-    Resuming or restarting `runs` replaces their final models. A run that reads such a model keeps no copy, so that run
-    would fail at its next restart. If it has already stopped without finishing, this function only logs a warning.
+    Resuming or restarting a run replaces its final model. A dependent run keeps no copy of that model, so its next
+    attempt would fail. If the dependent run has stopped without finishing, this function only logs a warning.
     """
     owners = {run.model.resolve(): run for run in runs if os.path.exists(run.export_file)}  # noqa: PTH110
     others = set(known_runs(root_folder(runs[0]).parent)) - set(runs) if owners else ()
@@ -69,10 +69,10 @@ def _awaits_unfinished(run: RunFolder, parent: RunFolder) -> bool:
 
 
 def _model_paths_used(run: RunFolder) -> list[Path]:
-    """Returns the model paths in the run's config, or nothing if none of them can be another run's final model.
+    """Returns the model paths in the run's config.
 
-    Errors are ignored, so that one broken run can't block the submission of other runs. Parsing is slow, so the config
-    is parsed only if its text contains `/model`, the name of the folder that holds a run's final model.
+    Parsing is slow, so the result is empty unless the config's text contains `/model`, the folder that holds a run's
+    final model. Errors are ignored, so that one broken run can't block the submission of other runs.
     """
     with contextlib.suppress(OSError, BadInput, ValidationError):
         if re.search(rb"/model\b", run.config_file.read_bytes()):

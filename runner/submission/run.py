@@ -128,7 +128,7 @@ def find_changes(record: RunRecord, preflight: PreflightResult) -> list[str]:
     old = record["identity"]
     new = {key: value for key, value in preflight.identity.items() if key != "model.path" or not awaits_model(old)}
     changes = differences({key: old[key] for key in new if key in old}, new)
-    # Only the code files in the record are compared. A new file has no effect unless an old file is edited to use it.
+    # New code files don't count as changes. A new file has no effect unless a recorded file is edited to use it.
     recorded, current = record.get("code", {}), preflight.code.identity()
     edits = differences(recorded, {name: current.get(name) for name in recorded})
     # A code file that the config names is also part of the identity, so `changes` may already report its edit. To avoid
@@ -194,9 +194,10 @@ def build_record(plan: Plan, preflight: PreflightResult, options: SubmitOptions)
 
 @contextlib.contextmanager
 def locked(output: Path) -> Iterator[None]:
-    """Locks the output folder against concurrent submissions. After a Ctrl-C, the block is not entered.
+    """Locks `output`, the folder that holds the runs, against concurrent submissions.
 
-    The lock file is outside the run's folder, because `--restart` may move that folder.
+    The lock file is outside the run's folder, because `--restart` may move that folder. If the user has pressed Ctrl-C,
+    this raises `KeyboardInterrupt` instead of entering the block.
     """
     output.mkdir(parents=True, exist_ok=True)
     with Path(output, ".baton.lock").open("a") as lock:
@@ -215,7 +216,7 @@ def _require_free(run: RunFolder, options: SubmitOptions) -> None:
     """Raises `BadInput` if the folder is in use by an active job, or holds something that this run can't replace."""
     if run.exists() or (options.restart and SweepFolder(run.path).exists()):
         require_idle(run.path)
-        # `read_record` raises if `run.json` is damaged, so this line also reports such damage before the slow checks.
+        # As a side effect, `read_record` reports a damaged `run.json` before the slow checks start.
         if not options.restart and run.read_record().get("is_baseline"):
             raise BadInput(f"{run.path} holds evaluations of a model; give this run another name with name=NAME")
     else:
