@@ -34,8 +34,8 @@ class RunFiles:
     ) -> "RunFiles":
         """Snapshots the run's code and data, and returns run files that point to the copies.
 
-        `original` is the plan with the user's original paths. It differs from `plan` for a sweep point that reuses the
-        sweep's snapshots.
+        `original` is the plan with the paths that the user wrote. It differs from `plan` only for a sweep point, whose
+        `plan` may already point into the sweep's snapshot.
         """
         run, frozen = plan.run, plan.root.frozen
         config, copies = snapshotter.freeze(preflight.config, preflight.code, frozen)

@@ -29,7 +29,7 @@ class NodeKind:
     cpus: int
     megabytes: int
     gres: str | None
-    """The name of the accelerators, such as `gpu:a100`."""
+    """The GRES name of the accelerators, such as `gpu:a100`, or None if the nodes have none."""
     devices: int
 
     @classmethod
@@ -84,12 +84,12 @@ def site_for(
         "memory_per_device": f"{int(megabytes)}M",
     }
     notes.append(
-        f"Its nodes have {chosen.devices} x {chosen.gres}, {chosen.cpus} CPUs and {chosen.megabytes}M of memory, "
-        "which are divided among the devices."
+        f"Its nodes have {chosen.devices} x {chosen.gres}, {chosen.cpus} CPUs and {chosen.megabytes}M of memory. "
+        "The CPUs and the memory are divided among the devices."
     )
     if any(kind.partition == chosen.partition and kind.gres not in (None, chosen.gres) for kind in kinds):
         slurm["gres"] = chosen.gres
-        notes.append(f"The partition has several kinds of device, and most are {chosen.gres}.")
+        notes.append(f"The partition has several kinds of device, so jobs ask for {chosen.gres}.")
     with_devices = dict.fromkeys(kind.partition for kind in kinds if kind.gres)
     if plain := [kind for kind in kinds if kind.partition not in with_devices]:
         slurm["cpu_partition"] = max(plain, key=lambda kind: (kind.is_default, kind.nodes)).partition

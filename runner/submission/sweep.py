@@ -50,7 +50,7 @@ class SweepEntry:
     is_due: bool = True
     """Whether this submission runs the point."""
     skip_reason: str = ""
-    """Why the point is skipped. No reason is given for skipping a point that is pending, running or finished."""
+    """Why the point is skipped. This is empty for a point that is already pending, running or finished."""
 
 
 def check_sweep(sweep: Sweep) -> list[SweepEntry]:
@@ -85,11 +85,11 @@ def resume_points(
 ) -> list[SweepEntry]:
     """Enqueues the unfinished points among `plans`, and returns an entry for each plan.
 
-    `is_whole` says that `plans` are all of the sweep's points. In that case, accepted changes also apply to points that
-    are added later.
+    `is_whole` is true if `plans` are all of the sweep's points. In that case, `--accept-changes` also updates the
+    record of the sweep's snapshot, so points that are added later use the changed code, data and models too.
     """
-    # `_check_points` replaces each plan's paths with the snapshot paths that are recorded in `sources`. These plans
-    # were read from run folders and need no replacing, so both branches below give a `sources` that records no paths.
+    # These plans were read from run folders, so they already have the right paths. `sources` must record no paths,
+    # or `_check_points` would replace the plans' paths with the recorded ones.
     sources = SweepSources.fresh() if options.accept_changes else SweepSources.read(folder).without_pins()
     entries = _check_points(folder, plans, sources, fetch_weights=True)
     with locked(folder.path.parent):

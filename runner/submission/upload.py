@@ -23,7 +23,7 @@ def check_access(repository: str) -> None:
     if "/" in repository and (owner := repository.partition("/")[0]).lower() not in map(str.lower, owners):
         raise BadInput(f"--upload: you are not a member of {owner}; you can upload to {', '.join(owners)}")
     if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
-        raise BadInput("--upload: your Hugging Face token is read-only; log in with one that may write")
+        raise BadInput("--upload: your Hugging Face token is read-only; log in with one that has write access")
 
 
 def upload(folder: Path, repository: str) -> str:

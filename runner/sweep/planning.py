@@ -1,7 +1,7 @@
 """Plans the points of a sweep, and assigns each point a folder. A point that was submitted before keeps its folder.
 
 A point is recognized by a fingerprint of its resolved settings, not by its name. This matters when a later submission
-sweeps one more key: the names of new points include that key, but the old points are still found under their old names.
+sweeps one more key. New points then have that key in their names, while the old points keep their folders.
 """
 
 import functools
@@ -28,7 +28,7 @@ MAX_VALUE_CHARACTERS = 48
 
 Settings = dict[str, Any]
 """A point's stored settings, as a dict with two entries. `deciding` is a digest of the keys that affect the result.
-`free` holds the values of the other keys."""
+`free` holds the values of the other keys: the job's keys, and the config's `MUTABLE_KEYS`."""
 
 log = logging.getLogger(__name__)
 
@@ -125,8 +125,8 @@ def _plan_points(job_files: JobFiles, points: Sequence[Point]) -> list[Plan]:
 def _fingerprint(settings: Settings, keys: Iterable[str]) -> str:
     """Returns the digest that identifies a point. `keys` are the keys that any submission of the sweep has swept.
 
-    The digest covers every key that affects the result. It covers the other keys only if they are swept. So a new
-    submission that just asks for more steps or more time resumes the same points.
+    The digest covers every key that affects the result. It covers any other key, such as `trainer.steps`, only if that
+    key is swept. So a new submission that just asks for more steps or more time resumes the same points.
     """
     # A point stored by an older version of Baton may lack newer keys. Those keys take their defaults.
     free = _default_free_settings() | settings["free"]

@@ -1,7 +1,7 @@
 """Expands a job's `sweep` section into points, each of which is a list of overrides.
 
 An axis is a swept key with its list of values (`sweep.grid`) or its distribution (`sweep.random`). A variant is a named
-set of overrides (`sweep.variants`). There is a point for each combination of a variant, grid values and a random draw.
+set of overrides (`sweep.variants`). A point combines one variant, one value of each grid axis, and one random draw.
 """
 
 import itertools
@@ -26,7 +26,8 @@ MAX_SETTINGS = 1_000_000
 """The limit on a sweep's size, measured as (number of points) x (number of keys that each point sets)."""
 DISTRIBUTIONS = ("uniform", "log_uniform", "choice")
 DRAWN_DIGITS = 4
-"""A random value is rounded to this many significant digits, so that a folder's name can show the exact value."""
+"""A random float is rounded to this many significant digits (more if its range is narrow), so that a folder's name
+can show the exact value."""
 
 SHARED_KEYS = ("name", "output", "cache", "sweep")
 """The job keys that can't be swept."""

@@ -132,7 +132,7 @@ def _compare_with_policy(target: str) -> Callable[[Any, Any], Approximate | None
 def _judge(path: str | None) -> Approximate:
     return Approximate(
         model(path),
-        "verl passes `reward_router_address` to your reward function; Baton passes a client as its parameter `judge`. "
+        "verl passes `reward_router_address` to your reward function; Baton passes a client, named `judge`, instead. "
         "If this model is a classifier, move it to reward.model.path",
     )
 
@@ -165,7 +165,7 @@ def _routed_teachers(paths: dict[str, str | None], keys: dict[str, str | None], 
         raise Unconvertible(f"Baton picks a teacher by a row's data_source, and not by its {column}")
     routed = {keys.get(name) or "": model(path) for name, path in teachers.items()}
     if "" in routed or len(routed) < len(teachers):
-        raise Unconvertible("each teacher needs a key of its own")
+        raise Unconvertible("each teacher needs a different `key`, which names the data_source that it teaches")
     return routed
 
 

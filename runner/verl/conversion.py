@@ -31,7 +31,7 @@ class Conversion:
     carried: dict[str, list[str]] = field(default_factory=dict)
     """For each converted verl key, the Baton keys that it went into."""
     defaults: list[str] = field(default_factory=list)
-    """The Baton keys that are written only because verl's default differs."""
+    """The Baton keys that the recipe doesn't set, but that are written because verl's default differs from Baton's."""
     ignored: dict[str, str] = field(default_factory=dict)
     """The verl keys that were left out without changing the result, each with the reason."""
     different: dict[str, str] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class _Converter:
     def __init__(self, settings: Settings, keys: Keys) -> None:
         self._settings, self._keys = settings, keys
         self._unused: dict[str, str] = {}
-        """Maps each key that a rule read but didn't use to the reason. The report shows that reason only if no other
+        """The keys that a rule read but didn't use, each with the reason. The report shows that reason only if no other
         rule uses the key."""
         self.result = Conversion()
 
@@ -179,7 +179,7 @@ class _Converter:
         return [self._settings.spellings[name] for name in self._keys_set(*keys)]
 
     def _subject(self, keys: Sequence[str]) -> str:
-        """Returns the text that names `keys` in the report: the keys that the recipe sets, or else "KEY (not set)"."""
+        """Returns how the report names `keys`: it lists those that the recipe sets, or else says "KEY (not set)"."""
         return ", ".join(dict.fromkeys(self._as_written(*keys))) or f"{keys[0]} (not set)"
 
 

@@ -67,7 +67,7 @@ def _engine(settings: "Settings") -> str:
 
 
 def _has_task_loss(settings: "Settings") -> bool:
-    """Returns whether the actor's loss is used.
+    """Returns whether verl trains on the actor's usual RL loss.
 
     In distillation without task rewards, verl drops that whole loss, including its KL and entropy terms.
     """
@@ -78,8 +78,8 @@ def _has_task_loss(settings: "Settings") -> bool:
 def _has_dapo_manager(settings: "Settings") -> bool:
     """Returns whether the recipe uses DAPO's reward manager.
 
-    If the recipe names no manager, DAPO's is assumed unless the recipe is a script that launches `main_ppo`. So DAPO's
-    is also assumed for a YAML config or a list of overrides, which names no entry point.
+    If the recipe names no manager, the answer is False only for a script that launches `main_ppo`. It is True for any
+    other script, and for a YAML config or a list of overrides, since these name no entry point.
     """
     name = settings["reward.reward_manager.name"]
     return name == "dapo" or (name is None and "main_ppo" not in settings.program)

@@ -64,7 +64,7 @@ def _call_format(name: str) -> str:
     if name in ("chatml", "qwen"):
         return HERMES
     if (built_in := name.replace("-", "_")) not in CALL_FORMATS:
-        raise Unconvertible(f"Baton has no parser for {name}; give FILE.py:FUNCTION")
+        raise Unconvertible(f"Baton has no parser for {name}; give your own parser as FILE.py:FUNCTION")
     return built_in
 
 

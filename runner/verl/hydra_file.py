@@ -84,7 +84,7 @@ def _include(file: Path, group: str, option: str, package: str, recipe: Recipe, 
         return
     seen.append(base)
     if len(seen) > MAX_FILES:
-        raise BadInput(f"{seen[0]}: its `defaults` form a loop, or take in more than {MAX_FILES} files")
+        raise BadInput(f"{seen[0]}: its `defaults` form a loop, or include more than {MAX_FILES} files")
     target = target or option_target or folder.strip("./").replace("/", ".")
     if target == "_global_" or re.search(r"^#\s*@package\s+_global_", read_recipe_text(base), re.MULTILINE):
         package = ""

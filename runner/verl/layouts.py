@@ -21,7 +21,7 @@ TRANSFORMER = f"{MEGATRON}.override_transformer_config"
 
 _ULYSSES_NOTE = "Baton uses Ulysses, whose size must divide the number of attention heads"
 _NO_COUNTERPART = {
-    "pipeline_model_parallel_size": "Baton has no pipeline; FSDP shards every layer over all of the learner's devices",
+    "pipeline_model_parallel_size": "Baton has no pipeline parallelism; it shards every layer with FSDP instead",
     "expert_tensor_parallel_size": "with trainer.expert_parallel, Baton shards each expert with FSDP instead",
 }
 
@@ -68,7 +68,7 @@ def _tensor_parallel(
 ) -> int | WithNote | None:
     if size is None or size == 1:
         return None
-    # Tensor parallelism needs a newer transformers than SGLang pins.
+    # SGLang needs a separate Python environment, whose pinned transformers is too old for tensor parallelism.
     if not ENGINES[engine].installs_beside_default or lora_rank or liger:
         return WithNote(
             None, "with SGLang, LoRA or Liger, Baton's learner uses FSDP and Ulysses instead; the result is the same"

@@ -40,8 +40,8 @@ def within_limits(file: Path) -> Iterator[None]:
         ) from None
     except TooLarge:
         raise BadInput(
-            f"{file}: it takes over {MAX_STEPS:,} steps or {MAX_CPU_SECONDS:g} seconds, or handles megabytes of text; "
-            "import a list of its KEY=VALUE overrides instead"
+            f"{file}: reading it takes more than {MAX_STEPS:,} shell commands or {MAX_CPU_SECONDS:g} seconds, "
+            "or produces megabytes of text; import a list of its KEY=VALUE overrides instead"
         ) from None
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)

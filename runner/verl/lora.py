@@ -35,4 +35,6 @@ def _is_in_a_layer(name: Any) -> bool:
 
 
 def _unsupported_selection(choice: Any) -> Approximate | None:
-    return Approximate(None, "Baton adapts the matrices of model.lora.targets, in every layer") if choice else None
+    return (
+        Approximate(None, "Baton adapts exactly the modules in model.lora.targets, in every layer") if choice else None
+    )
