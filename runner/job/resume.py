@@ -25,7 +25,7 @@ def recorded_plan(run: RunFolder, arguments: Sequence[str], is_local: bool) -> P
     """
     record = run.read_record()
     if record.get("is_baseline"):
-        raise BadInput(f"{run.path} holds evaluations of a model, and no run; to add more, use `eval --model` again")
+        raise BadInput(f"{run.path} holds evaluations of a model, not a run; to add more, use `eval --model` again")
     was_on_this_machine = _was_on_this_machine(run)
     if "command" in record:
         raise BadInput(f"{run.path} is an auxiliary job, not a run; repeat the command that created it")

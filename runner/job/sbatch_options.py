@@ -32,7 +32,7 @@ def device_request(slurm: Slurm, platform: Platform, count: int) -> dict[str, st
 
 
 def sbatch_options(slurm: Slurm, platform: Platform, devices: int) -> dict[str, Any]:
-    """Returns the `sbatch` options by their long names. An option whose value is None or False must not be passed."""
+    """Returns the `sbatch` options by their long names. The caller must skip any whose value is None or False."""
     options = slurm.model_dump(include=PLAIN_SBATCH_OPTIONS) | device_request(slurm, platform, devices)
     options |= {key: value for key, value in slurm.extra.items() if key not in _CLUSTER_OPTIONS}
     if _is_on_cpu_partition(slurm, platform):

@@ -126,7 +126,7 @@ class Slurm(Section):
     exclude: SbatchValue | None = None
     """The nodes to avoid, passed to `sbatch --exclude`."""
     gres: SbatchValue | None = None
-    """The name of the devices for `sbatch --gres`, without the count, such as `gpu:a100`."""
+    """The devices to ask for with `sbatch --gres`, such as `gpu:a100`. Leave out the count."""
     request: Literal["gres", "gpus-per-node"] = "gres"
     """The `sbatch` option with which a job asks for its devices: `gres` or `gpus-per-node`."""
     srun: Many[Line] = Field(default_factory=list)
@@ -141,7 +141,7 @@ class Slurm(Section):
     """The CPU architecture of the compute nodes: `x86_64` or `aarch64`. Defaults to that of the machine that submits
     the job."""
     extra: Options = Field(default_factory=dict)
-    """Other `sbatch` options, by their long names. The value `true` passes a flag without a value. Set `mem`, `gres` or
+    """Other `sbatch` options, by their long names. Use `true` for a flag that takes no value. Set `mem`, `gres` or
     `requeue` to `false` to stop Baton from passing that option."""
 
     @field_validator("gres")

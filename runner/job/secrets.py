@@ -20,8 +20,8 @@ log = logging.getLogger(__name__)
 def refused_variables(job: Job, folder: Path) -> list[str]:
     """Returns the names of the variables in the job's `env` that are refused because they look like secrets.
 
-    Two kinds of secret only get a warning. The first is a secret that the job's `setup` assigns. The second is a secret
-    that the run or sweep in `folder` already stores, since refusing it would keep the run from resuming.
+    A secret that the run or sweep in `folder` already stores gets a warning instead, since refusing it would keep the
+    run from resuming. A secret that a `setup` command assigns also gets only a warning.
     """
     for name, value in _ASSIGNMENT.findall("\n".join([*job.setup, *job.container.setup])):
         if is_secret(name, value):

@@ -142,7 +142,7 @@ class Node:
         return [name for rank, name in enumerate(self.node_names) if self.attempt.joined_file(rank) not in present]
 
     def _check_stop_and_deadline(self) -> None:
-        """Raises if a stop was requested or the join deadline has passed. Every wait for Ray or a node calls this."""
+        """Raises if a stop was requested or the join deadline has passed. Each wait during startup calls this."""
         if is_present(self.attempt.on_this_node.stop_file):
             raise Stopped
         if time.monotonic() > self.join_deadline:

@@ -30,7 +30,7 @@ def run_command(command: Command, aux_job: RunFolder, attempt: AttemptFiles) -> 
     except OSError as error:
         raise BadInput(f"{error.filename or command.words[0]}: {error.strerror} on the node") from error
     code = _wait(child, attempt)
-    # The folder holds hard links to the checkpoints that the command read, which are no longer needed.
+    # The command has ended, so the hard links that kept its checkpoints from being deleted are no longer needed.
     shutil.rmtree(aux_job.held_checkpoints, ignore_errors=True)
     if code != EXIT_FINISHED:
         ending = f"exited with {code}" if code > 0 else f"was killed by signal {-code}"

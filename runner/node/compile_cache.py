@@ -96,7 +96,7 @@ class CompileCache:
         self._archive.parent.mkdir(exist_ok=True)
         temporary = self._archive.with_name(f".draft-{uuid.uuid4().hex}")
         try:
-            # A compiler may change or delete a file during the archiving. The draft is then discarded.
+            # A compiler may change or delete a file during the archiving. The new archive is then discarded.
             with contextlib.suppress(FileNotFoundError), temporary.open("wb") as stream:
                 with tarfile.open(fileobj=stream, mode="w") as archive:
                     for file in before:

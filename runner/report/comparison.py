@@ -74,8 +74,8 @@ class Comparison:
     def _best_steps(self) -> dict[Run, int | None]:
         """Each run's best step by the first metric.
 
-        A step is a candidate if it has every validation metric that the table shows for the run. If no step has them
-        all, every step is a candidate.
+        The best step is chosen among those at which the run has a value for each of its validation columns. If there is
+        no such step, it is chosen among all steps.
         """
         chosen = {}
         for run in self.runs:
@@ -141,7 +141,7 @@ class Comparison:
         """Yields a note for each evaluation set whose data or sampling settings differ between the runs."""
         for name in dict.fromkeys(metric.split("/")[1] for metric in self.metrics if metric.startswith("val-")):
             sides = [(run, run.evaluated[name]) for run in self.runs if name in run.evaluated]
-            # Only the set's own settings are compared. The dotted keys and the seed come from the run's config.
+            # The seed and the dotted keys come from the run's config and not from the set, so they are not compared.
             own = [
                 (run, {key: value for key, value in side.items() if "." not in key and key != SEED})
                 for run, side in sides
@@ -195,7 +195,7 @@ def compare(
         if first is None:
             raise BadInput("--step best: the runs have no validation scores to choose by; name a metric with --metric")
         metrics = [first, *accuracy_metrics(runs), REWARD, LENGTH]
-    # `merit` is negative for a loss, so a validation loss ranks lowest first even without `--lowest`.
+    # `merit` negates a loss, so a validation loss ranks lowest first even without `--lowest`.
     if metrics and metrics[0].startswith(CORE) and merit(metrics[0], 1) < 0:
         lowest_is_best = True
     if not metrics:
@@ -231,7 +231,7 @@ def _contenders(runs: Sequence[Run], metric: str) -> list[Run]:
     """Returns the runs that decide the comparison step.
 
     A run is left out if it failed, was cancelled or has no value after step 0, because it would force the comparison to
-    an early step. If that leaves no run, the failed and cancelled runs count after all.
+    an early step. If that leaves no run, the failed and cancelled runs are included.
     """
     measured = [run for run in runs if any(step > 0 for step in run.curve(metric))]
     return [run for run in measured if run.status.state not in (FAILED, CANCELLED)] or measured

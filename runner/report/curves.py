@@ -88,7 +88,7 @@ class CurveStyle:
 
 
 def curves_csv(rows: Sequence[Row], labels: Sequence[str], metrics: Sequence[str], style: CurveStyle) -> str:
-    """Returns the curves as they are drawn, with one line for each row, metric and step."""
+    """Returns the plotted points as CSV, with one line for each combination of report row, metric and step."""
     text, has_x = io.StringIO(), style.x_axis in COSTS
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["run", "metric", "step", *[style.x_axis] * has_x, "mean", "std", "n"])

@@ -19,7 +19,7 @@ from runner.report.text import one_line
 PANEL_INCHES = 2.2
 """The minimum width of a panel. A figure puts as many panels side by side as fit its width."""
 _DASHES: tuple[Any, ...] = ("-", (0, (5, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)))
-"""The line styles, which tell the rows apart in print without colour."""
+"""The line styles, which keep the curves distinct when the figure is printed in black and white."""
 _STYLE = {
     "font.size": 8,
     "font.family": "serif",

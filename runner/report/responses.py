@@ -138,8 +138,8 @@ def response_lines(
 ) -> Iterator[str]:
     """Yields the lines that the `responses` command prints.
 
-    Each line of a prompt or response starts with `>` or `|`, so that model output can't be mistaken for a score line.
-    With `in_colour`, each image is drawn under its caption.
+    The model's lines start with `|`, and those of the prompt or the environment with `>`, so that neither can be
+    mistaken for a score line. With `in_colour`, each image is drawn under its caption.
     """
     folder, kind = (VALIDATION, "validation") if is_validation else (ROLLOUTS, "training")
     steps = logged_steps(run, folder)
@@ -152,7 +152,7 @@ def response_lines(
         )
     step = steps[-1] if step is None else step
     if step not in steps:
-        raise BadInput(f"--step: {run.path} has no {kind} responses of step {step}; {nearest_steps(step, steps)}")
+        raise BadInput(f"--step: {run.path} has no {kind} responses at step {step}; {nearest_steps(step, steps)}")
     lines, evaluated = list(logged_responses(run, folder, step)), _evaluation_files(run, folder, step)
     if set_name and set_name not in (names := list(dict.fromkeys(str(line.get("set")) for line in lines))):
         raise BadInput(f"--set: step {step} has no responses to {set_name}; {suggest(set_name, names)}")
