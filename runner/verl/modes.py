@@ -56,8 +56,8 @@ def _mode(_v1_mode: Literal["sync", "colocate_async", "separate_async"], _is_hyb
 def _warmup_staleness(batches: Batches) -> Approximate:
     return Approximate(
         max(math.ceil(batches), 1),
-        "verl samples this far ahead, and trains on the groups that finish first. Baton keeps the prompts' order, and "
-        "waits for a response that would exceed trainer.max_staleness; raise that limit to wait less",
+        "verl samples this many batches ahead, and trains on the groups that finish first. Baton keeps the prompts' "
+        "order, and waits for a response that would exceed trainer.max_staleness; raise that limit to wait less",
     )
 
 
@@ -102,7 +102,8 @@ def _node_devices(
 
     verl has one pool of devices for the samplers and one for the learner. `samplers` and `learners` are the devices per
     node in each pool. A recipe doesn't say whether the pools share nodes. They are put on the same nodes if both have
-    the same number of nodes, and together need at most `USUAL_NODE_DEVICES` devices per node.
+    the same number of nodes, and together need at most `USUAL_NODE_DEVICES` devices per node. Otherwise the
+    result is a node size that divides the total number of devices, so that no requested device is idle.
     """
     if (sampler_nodes or 1) == nodes and samplers + learners <= USUAL_NODE_DEVICES:
         return samplers + learners
@@ -112,4 +113,4 @@ def _node_devices(
 def _nodes(sampler_nodes: NonNegativeInt, samplers: PositiveInt, nodes: PositiveInt, learners: PositiveInt) -> WithNote:
     total = _pool_devices(sampler_nodes, samplers) + nodes * learners
     size = _node_devices(sampler_nodes, samplers, nodes, learners)
-    return WithNote(total // size, f"the learner's and the samplers' {total} devices are requested, {size} per node")
+    return WithNote(total // size, f"the learner and the samplers need {total} devices in all, {size} per node")

@@ -53,5 +53,8 @@ def _implicit_kl_penalty(
 
 def _implicit_entropy_bonus(_: Any, is_set: bool) -> Approximate | None:
     """Reports that old versions of verl had an entropy bonus by default."""
-    difference = "up to 0.3, verl's default was 0.001. This recipe looks that old; if so, set algorithm.entropy_bonus"
+    difference = (
+        "up to 0.3, verl's default was 0.001. This recipe looks that old; "
+        "if it is, set algorithm.entropy_bonus to that value"
+    )
     return None if is_set else Approximate(None, difference)

@@ -37,7 +37,7 @@ def describe_unresolved(conversion: Conversion, errors: Sequence[str] = ()) -> I
     """Yields the report's section on what the user must fill in or fix before submitting."""
     entries = [f"{target}, from {reason}" for target, reason in conversion.unresolved.items()]
     yield from _section(
-        "To fill in before you submit; a missing value is written as ${FILL_IN}, or as its ${VARIABLE}",
+        "To fill in before you submit; a missing value is written as ${FILL_IN}, and an unset variable as ${NAME}",
         [*entries, *errors],
     )
 

@@ -53,7 +53,7 @@ def _replica_devices(
     devices = max((tensor or 1) * (pipeline or 1), experts or 1)
     if devices == (tensor or 1):
         return tensor
-    return WithNote(devices, f"a replica keeps its {devices} devices, and divides attention among all of them")
+    return WithNote(devices, f"a replica still has {devices} devices, but attention is tensor-parallel over them all")
 
 
 def _expert_parallel(size: PositiveInt | None) -> bool | None:

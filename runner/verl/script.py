@@ -36,8 +36,8 @@ def read_script(text: str, file: Path, environment: Mapping[str, str]) -> Recipe
     launches = [call for call in launches if "actor_rollout_ref." in " ".join(call.argv)] or launches
     if not launches:
         raise BadInput(
-            f"{file}: found no command that starts verl with settings such as data.train_files=…; give the script "
-            "that holds it, a list of KEY=VALUE overrides, a Hydra YAML, or a config that wandb exported",
+            f"{file}: found no command that starts verl with settings such as data.train_files=…; import the script "
+            "with that command, a list of KEY=VALUE overrides, a Hydra YAML, or a config that wandb exported",
             *cut_off[:1],
             *interpreter.notes,
         )
@@ -135,7 +135,7 @@ def _is_setting(argument: str) -> bool:
 
 
 def _describe_stray_call(call: Call) -> str:
-    """Returns the message for a command that starts with an override. It was meant to continue the previous line."""
+    """Returns the message for a line of overrides that bash reads as a separate command, cut off from the launch."""
     keys = ", ".join(argument.partition("=")[0] for argument in call.argv if _is_setting(argument))
     return f"{call.location}: a comment or a missing backslash ends the command early, so verl never gets: {keys}"
 

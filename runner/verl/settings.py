@@ -80,7 +80,7 @@ class Settings:
     def _value(self, key: str, depth: int = 0) -> Any:
         if key not in self._resolved:
             # This placeholder is stored first, so that a cycle of references finds it instead of recursing forever.
-            self._resolved[key] = unknown(f"{key} refers to itself, or through too many others")
+            self._resolved[key] = unknown(f"{key} refers to itself, or its chain of references is too long")
             if depth < MAX_REFERENCE_DEPTH:
                 self._resolved[key] = self._resolve(self._written[key], key, depth)
         return self._resolved[key]
@@ -128,6 +128,9 @@ class Settings:
 
 
 def _parse_bool(value: Any) -> Any:
-    """Parses a boolean. Anything else is marked as unknown (see `unknowns.py`), so that it isn't mistaken for false."""
+    """Parses a boolean. A null or empty value is false.
+
+    Any other value that is not a boolean is marked as unknown (see `unknowns.py`), so that it isn't mistaken for false.
+    """
     booleans = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
     return value if causes(value) else booleans.get(str(value or 0).lower(), unknown("expected true or false"))

@@ -1,6 +1,6 @@
 """Interprets bash's simple commands: assignments, and calls of functions, builtins and programs.
 
-A command that only handles text and variables is simulated. Any other command is recorded as a `Call`.
+The common builtins, and a few utilities such as `dirname`, are simulated. Any other program is recorded as a `Call`.
 """
 
 import glob
@@ -163,7 +163,7 @@ def program_name(call: Call) -> str:
 
 
 def is_launch(call: Call) -> bool:
-    """Returns whether the call passes settings to verl's trainer, directly or through a launcher such as `srun`."""
+    """Returns whether the call seems to start verl: an argument is a verl override, `main_ppo` or `main_dapo`."""
     pattern = r"\+*(actor_rollout_ref|algorithm|data|trainer)\.[\w.]+=|[\w./]*\bmain_(ppo|dapo)(\.py)?$"
     return call.argv[0] != "printf" and any(re.match(pattern, drop_unset(word)) for word in call.argv[1:])
 

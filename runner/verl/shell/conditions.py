@@ -1,6 +1,7 @@
 """Evaluates `[ ]` and `[[ ]]` in three-valued logic: true, false or unknown.
 
-A comparison of strings or numbers gives true or false. A test of a file or a regular expression gives unknown.
+With known operands, `=`, `==`, `!=`, `-n`, `-z` and the numeric comparisons give true or false. Every other operator,
+such as a file test or `=~`, gives unknown.
 """
 
 import fnmatch
@@ -48,7 +49,7 @@ def matches(text: str, pattern: str) -> Status:
 def evaluate_test(words: Sequence[str], patterns: Sequence[str], location: str) -> Status:
     """Evaluates the expanded words of a test.
 
-    `patterns` holds each word a second time, in the form of a glob pattern. That form is used on the right of `==`.
+    `patterns` holds the same words as glob patterns. The right operand of `=`, `==` or `!=` is taken from `patterns`.
     """
     undecided = unknown(f"the test at {location} depends on the machine")
     rest = deque(zip(map(drop_unset, words), patterns, strict=True))

@@ -62,10 +62,10 @@ class Interpreter:
         """The number of subshells and undecided branches around the current command."""
         self._run_simple, self._steps = run_simple, 0
         self._early_exits: list[tuple[str, Values, str]] = []
-        """An entry for each undecided branch that ended in a `ControlFlowExit`: (kind of exit, variables, condition).
+        """The undecided branches that jumped out of a loop, function or subshell, with `break`, `return` or the like.
 
-        The branch jumped out of a loop, function or subshell. When that construct ends, the branch's variables are
-        merged into the current variables.
+        Each entry is (kind of exit, the branch's variables, its condition). When the loop, function or subshell ends,
+        those variables are merged into the current variables.
         """
 
     @property
@@ -213,17 +213,17 @@ class Interpreter:
         def all_iterations() -> Status:
             for item in filter(drop_unset, self.expand.fields(loop.words)):
                 is_literal = not re.search(r"\{.*(\.\.|,).*\}|\*", item)
-                self.variables.set(loop.name, [item if is_literal else unknown(f"${loop.name} runs over a pattern")])
+                self.variables.set(loop.name, [item if is_literal else unknown(f"${loop.name} loops over a pattern")])
                 self._catch("continue", lambda: self.run(loop.body))
             return True
 
         self._catch("break", all_iterations)
 
     def _while(self, loop: tree.While) -> None:
-        """Interprets a loop whose number of iterations is unknown, as iterations that may or may not run.
+        """Interprets a loop without counting its iterations: each iteration is treated as an undecided branch.
 
-        The first iteration makes every variable that the body changes unknown. Each later one does the same to the
-        variables that are computed from those. The iterations end when no further variable changes.
+        So after the first iteration, every variable that the body changes is unknown. Later iterations spread this to
+        the variables that are computed from those. The loop ends when an iteration affects no further variable.
         """
 
         def one_iteration() -> Status:

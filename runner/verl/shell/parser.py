@@ -193,7 +193,7 @@ class Parser(Scanner):
                 )
                 words.append(word)
             elif self.position == start:
-                raise BadInput(f"{location}: can't read this as bash; `bash -n` on the file tells more")
+                raise BadInput(f"{location}: can't read this as bash; run `bash -n` on the file for details")
             else:
                 return Simple(location, assignments, words)
 

@@ -47,10 +47,10 @@ class Scanner(ABC):
         return match
 
     def expect(self, pattern: str, opening: str, location: str) -> re.Match[str]:
-        """Consumes the pattern. If it doesn't match, raises the error that `opening` at `location` is never closed."""
+        """Consumes the pattern, or raises an error which says that `opening` at `location` is never closed."""
         if match := self.accept(pattern):
             return match
-        raise BadInput(f"{location}: the {opening} here is never closed; `bash -n` on the file tells more")
+        raise BadInput(f"{location}: the {opening} here is never closed; run `bash -n` on the file for details")
 
     def word(self, ends: str = WORD_ENDS, quoted: bool = False) -> Word:
         """Reads a word up to an unquoted character of `ends`. `quoted` says whether the cursor is in double quotes."""
