@@ -16,7 +16,7 @@ DOCTOR_RUN = "doctor"
 ASSUMED_BYTES_PER_SECOND = 1e9
 """The write speed that is assumed for the storage until `doctor` has measured it."""
 RANK_BYTES_PER_SECOND = 1e9
-"""The approximate speed at which one rank copies its shard to the host. A rank writes no faster than this either."""
+"""The approximate speed at which one rank copies its shard to the host. It also caps one rank's write speed."""
 OVERHEAD_SECONDS = 4
 """The time to finish the current micro-batch and to record the attempt."""
 
@@ -101,7 +101,7 @@ class Preemption:
     grace_seconds: int
     kill_wait_seconds: int
     is_by_qos: bool
-    """Whether the QOS sets the preemption mode and the grace time. In that case `scontrol` doesn't show them."""
+    """Whether the QOS sets the preemption mode and the grace time. `scontrol` can't show a QOS's settings."""
 
     @classmethod
     def read(cls, settings: SlurmKeys, partition: SlurmKeys) -> "Preemption | None":

@@ -1,7 +1,6 @@
 """Imports the user's code before submission, to find errors early.
 
-The checks import from a temporary snapshot of the code. So if the job's snapshot would lack a module, the import fails
-here too.
+The checks import from a temporary snapshot of the code, so they also catch a module that the job's snapshot would lack.
 """
 
 import contextlib
@@ -31,7 +30,7 @@ from trainer.sources.references import replace_sources
 from trainer.startup.algorithm_checks import import_algorithm
 from trainer.system.user_code import CODE_PATH_VARIABLE, MissingPackage
 
-FILE_HINT = "; to get a file of yours to the job, add its folder to `code`, and open it relative to `__file__`"
+FILE_HINT = "; if the job needs this file, add its folder to `code`, and open it relative to `__file__`"
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Describes and checks the validation job: a separate Slurm job that validates a run with `validation.job_devices`."""
+"""Describes and checks the validation job: the separate Slurm job of a run that sets `validation.job_devices`."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from trainer.errors import BadInput
 def validation_job_overrides(plan: Plan) -> list[str]:
     """Returns the overrides that turn a run's job into its validation job.
 
-    They remove `validation.loss_sets`, because the run's own learner still computes those losses.
+    They remove `validation.loss_sets`, because the training run computes those losses itself.
     """
     loss_sets = [f"validation.loss_sets.{name}=null" for name in plan.config.validation.loss_sets]
     return [f"resources.devices_per_node={plan.config.validation.job_devices}", *loss_sets]

@@ -20,8 +20,8 @@ def run_or_wait(plans: Sequence[Plan], wait: bool, runs: Sequence[RunFolder] = (
     """Runs the local plans one after another and, with `wait`, follows the queued ones until they end.
 
     `plans` have just been enqueued. `runs` lists the runs that must finish; by default, these are the runs of `plans`.
-    For a sweep, `runs` also has the points that were already running. Exits with a non-zero code unless all `runs`
-    finish.
+    For a sweep, `runs` also has the points that were not enqueued this time. After running or waiting, this exits with
+    a non-zero code unless all `runs` have finished.
     """
     from runner.submission.wait import report_outcome, run_locally, wait_for
 

@@ -46,7 +46,7 @@ def evaluate(
     overrides: Overrides = None,
     model: Annotated[
         str | None,
-        typer.Option(metavar="PATH", help="Evaluate a model folder or hub name. Give a job file in place of RUN."),
+        typer.Option(metavar="PATH", help="Evaluate a model, by folder or Hub name. Give a job file in place of RUN."),
     ] = None,
     after: Annotated[
         str | None,

@@ -33,7 +33,7 @@ def doctor(overrides: Overrides = None, site: SiteFile = None, local: Local = Fa
     try:
         *_, (status,) = poll([run])
     except KeyboardInterrupt:
-        print("The job continues. Run this command again to wait for it, or see its results with `runner logs`.")
+        print("The job continues. Run this command again to wait for it, or read its log with `python -m runner logs`.")
         raise typer.Exit(EXIT_INTERRUPTED) from None
     findings += doctor_job.node_findings(status)
     print(*(strip_escapes(str(finding)) for finding in findings), sep="\n")

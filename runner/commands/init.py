@@ -24,7 +24,7 @@ def init() -> None:
     for name in names:
         print(f"{_copy(root / name, name):<10} {name}")
     if _write_site():
-        print("Check site.yaml, and add any account or image; configs/sites has examples. Then: baton doctor")
+        print("Check site.yaml, and add your account or image if needed; see configs/sites. Then run: baton doctor")
     elif importlib.util.find_spec("torch"):
         print("For a first run, on this machine's CPU: baton submit jobs/quickstart.yaml --local")
     else:
@@ -42,7 +42,7 @@ def _write_site() -> bool:
     try:
         site, guesses = guess_site()
     except BadInput as error:
-        print(f"{SITE} is not written, since Slurm doesn't describe the cluster: {error}")
+        print(f"{SITE} was not written, because Baton couldn't guess it from Slurm: {error}")
         return False
     SITE.write_text("".join(f"# {guess}\n" for guess in guesses) + dump_yaml(site), encoding="utf-8")
     print(f"{'wrote':<10} {SITE}", *(f"  {guess}" for guess in guesses), sep="\n")

@@ -25,7 +25,7 @@ DiffOperand = Annotated[
 ]
 
 BEST_STEP = -1
-"""The number that stands for `--step best`."""
+"""The sentinel value for `--step best`."""
 
 
 class XAxis(str, Enum):
@@ -81,7 +81,8 @@ def report(
     ] = 1,
     x_axis: Annotated[XAxis, typer.Option("--x", help="The x axis of the curves.")] = XAxis.steps,
     width: Annotated[
-        float, typer.Option(min=1.5, max=30, metavar="INCHES", help="The figure's width. The default fits one column.")
+        float,
+        typer.Option(min=1.5, max=30, metavar="INCHES", help="The figure's width. The default fits a paper's column."),
     ] = 3.25,
     renames: Annotated[
         list[str] | None,
@@ -132,7 +133,7 @@ def diff(a: DiffOperand, b: DiffOperand, site: SiteFile = None) -> None:
     """Show how the resolved settings of two runs, jobs or configs differ.
 
     Models, data and code are compared by their contents. If two runs were evaluated on the same sets, their scores are
-    shown too. These are the scores of the last evaluated step, unless you give RUN:STEP or RUN:best.
+    shown too. These are each set's latest scores, unless you give RUN:STEP or RUN:best.
     """
     from runner.report.evaluations import chosen_results, evaluation_differences
     from runner.report.settings import differing, file_settings, read_contents, run_settings

@@ -45,7 +45,7 @@ def status(
     To see the full error of a failed run, name only that run.
     """
     if watch and as_json:
-        raise BadInput("--watch shows a table; leave out --json, or --watch")
+        raise BadInput("--watch shows a table, so it can't be combined with --json")
     output = site_output(site)
     folders = _find_all(runs, output) if runs else known_runs(output)
     if as_json:
@@ -164,7 +164,7 @@ def cancel(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, sweeps or SWEEP/POINT.")],
     site: SiteFile = None,
 ) -> None:
-    """Cancel runs, sweeps or single sweep points. Each run saves a checkpoint first, and is not requeued."""
+    """Cancel runs, sweeps or single sweep points. A run that is training saves a checkpoint first. None is requeued."""
     from runner.runs.cancel import cancel as cancel_runs
     from runner.runs.current_job import is_in_backlog
     from runner.runs.evaluation_jobs import live_validation_jobs

@@ -57,7 +57,7 @@ def submit(
     ] = None,
     after: Annotated[
         str | None,
-        typer.Option(metavar="RUN", help="Wait until another run has finished, and start from its final model."),
+        typer.Option(metavar="RUN", help="Start the job once another run has finished, from that run's final model."),
     ] = None,
 ) -> None:
     """Check a job, download its model and data, snapshot its code and data, and queue it.
@@ -179,7 +179,7 @@ def _to_json(plan: Plan, preflight: "PreflightResult") -> dict[str, object]:
 
 
 def _data_reports(plans: Sequence[Plan], results: Sequence["PreflightResult"]) -> list[str]:
-    """Returns each distinct report on data, rewards or models.
+    """Returns the reports on data, rewards and models, without duplicates.
 
     If a report applies to only some of a sweep's points, its title names the first of those points.
     """

@@ -19,7 +19,7 @@ from runner.submission.sweep import SweepEntry
 def submit_and_report(plan: Plan, options: SubmitOptions, wait: bool) -> None:
     """Submits one run and prints what happened.
 
-    A local run is then executed. For a queued run, this function waits until the run ends if `wait` is true.
+    If the run is local, this then runs it. If it is queued and `wait` is true, this waits until it ends.
     """
     if submit(plan, options):
         print_queued([plan], wait)
@@ -35,7 +35,7 @@ def submit_and_report(plan: Plan, options: SubmitOptions, wait: bool) -> None:
 def report_sweep(folder: SweepFolder, entries: Sequence[SweepEntry], wait: bool) -> None:
     """Prints which of a sweep's points will run.
 
-    Local points are then executed. For queued points, this function waits until they end if `wait` is true.
+    If the points are local, this then runs them. If they are queued and `wait` is true, this waits until they end.
     """
     due = [entry for entry in entries if entry.is_due]
     skipped = [entry for entry in entries if not entry.is_due]

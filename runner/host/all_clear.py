@@ -1,8 +1,8 @@
 """Sends and receives the "all-clear", a UDP datagram that saves worker nodes from polling shared storage.
 
-The head node sends the datagram repeatedly, until a file that the workers must react to appears in the attempt's
-folder. A worker that receives no datagram polls the folder instead. That happens when the attempt is stopping, when the
-head node is lost, and when a firewall drops the datagrams. So a lost datagram costs only some extra polling.
+The head node keeps sending the datagram for as long as the attempt's folder has no file that the workers must react to.
+A worker that receives no datagram polls the folder instead. That happens when the attempt is stopping, when the head
+node is lost, and when a firewall drops the datagrams. So a lost datagram costs only some extra polling.
 """
 
 from __future__ import annotations

@@ -7,8 +7,8 @@ moves through these folders:
        `------- --after ---> PARENT/logs/dependents/ --- the parent finishes ---^
 
 Just before a job ends, it queues runs from the backlog until Slurm refuses one. The ending job still counts towards the
-limit at that moment. So its own slot stays empty until the next job ends and queues more runs. Nothing runs on the
-login node.
+limit at that moment, so the slot that it frees is filled only when the next job ends. No daemon is needed on the login
+node.
 """
 
 from __future__ import annotations
@@ -89,11 +89,11 @@ def forget_dependents(parent: RunFolder) -> None:
 
 
 def release_dependents(parent: RunFolder, job_id: str) -> list[str]:
-    """Moves each run that was waiting for `parent` to finish into a backlog, and returns the owners of the backlogs.
+    """Moves the runs that were waiting for `parent` into their backlogs, and returns the owners of those backlogs.
 
-    `job_id` is the job in which the parent finished. If a waiting run's job has a Slurm dependency on `job_id`, Slurm
-    will start that job, so the run is not moved. If the dependency was on an earlier job of the parent, Slurm cancelled
-    the waiting job when the earlier job ended. The run then needs a new job, so it is moved.
+    `job_id` is the job in which the parent finished. A run whose job has a Slurm dependency on `job_id` is not moved,
+    because Slurm will start it. A run whose job depended on an earlier job of the parent needs a new job, because Slurm
+    cancelled its job when that earlier one ended.
     """
     owners = []
     for ticket in filter(None, map(_read_ticket, list_folder(_dependents(parent)))):

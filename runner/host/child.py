@@ -166,8 +166,8 @@ def _environment(launch: Launch, scratch: str) -> dict[str, str]:
     """
     environment, container = dict(os.environ), launch.container
     if container is None:
-        # Remove the supervisor's libraries from PYTHONPATH, so that they can't shadow the job's. Remove `python_path`
-        # too, because the entry script adds it.
+        # Remove the supervisor's libraries from PYTHONPATH, so that they can't shadow the job's. Remove the folders of
+        # `launch.python_path` too, because the entry script adds them again.
         set_env(environment, {"PYTHONPATH": launch.user_python_path()})
         return environment
     set_env(environment, runtime_variables(container.device_variables, launch.variables))
@@ -199,7 +199,7 @@ def _protect_image_mount(environment: dict[str, str], runtime: str, scratch: Pat
 
 
 def runtime_variables(devices: Mapping[str, str], job: Mapping[str, str | None]) -> dict[str, str | None]:
-    """Returns the variables to change in the container runtime's environment, where None means unset.
+    """Returns the variables to change in the container runtime's environment. A value of None unsets the variable.
 
     The job's variables are included, because some may be meant for the runtime itself.
     """

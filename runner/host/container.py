@@ -76,13 +76,13 @@ class Container:
     site_mounts: list[str]
     """The entries of `container.mounts`, each as `SOURCE[:TARGET][:ro]`."""
     paths: list[str]
-    """The paths that the job reads and writes. Each is mounted at its host path, as are the targets of its symlinks."""
+    """The paths that the job reads and writes. They and their symlinks' targets keep their host paths when mounted."""
     driver_paths: list[str]
     """The host paths of the accelerator's driver, which are mounted read-only."""
     device_flags: list[str]
     """The flags that make the runtime expose the accelerators."""
     device_variables: dict[str, str]
-    """The variables that expose the accelerators under pyxis. The hooks of pyxis's runtime, enroot, read them."""
+    """The variables that expose the accelerators under pyxis. They are read by the hooks of enroot, its runtime."""
     setup: list[str]
     """The shell commands of `container.setup`."""
     options: list[str] = field(default_factory=list)
@@ -149,7 +149,7 @@ def require_plain(mounts: Sequence[Mount], runtime: str) -> None:
     if unsupported := [f"{mount.source!r}" for mount in mounts if not mount.is_plain]:
         raise BadInput(
             f"container.runtime: {runtime} can't mount {' or '.join(unsupported)}; use paths of letters, digits and "
-            "`_.+=@-`, or add a parent folder that has such a path to container.mounts"
+            "`_.+=@-`, or list a parent folder with such a path in container.mounts"
         )
 
 
