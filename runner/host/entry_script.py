@@ -1,7 +1,7 @@
 """Writes the bash lines that set up a job's environment, in a container or on the host.
 
 The script sets the job's environment variables from inside the container. That way the image's values can't override
-them under any runtime, and no value appears on a command line.
+them under any runtime, and no value appears on an attempt's command line.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def entry_lines(
     """Yields the lines that source `scripts`, export `variables`, run `setup` and extend `PYTHONPATH`, in that order.
 
     `scripts` are the accelerator vendor's setup scripts. A missing one is skipped, because the site may load a module
-    instead. These scripts fail under `set -u`, so that option is not set.
+    instead. The lines don't turn on `set -u`, because it makes these scripts fail.
     """
     for script in map(shlex.quote, scripts):
         yield f"[ ! -f {script} ] || source {script}"

@@ -2,8 +2,7 @@
 
 Slurm lets a user set `ExcNodeList` only once the job has been requeued, and doesn't check that enough nodes remain. So
 the list is chosen and tested with `sbatch --test-only` first, and is set after the requeue. The function that chooses
-the list is written in bash, because the batch script also calls it, and the batch script may be on a node where Python
-can't start.
+the list is written in bash, because the batch script also calls it, possibly on a node where Python can't start.
 """
 
 from __future__ import annotations

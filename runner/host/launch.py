@@ -78,7 +78,7 @@ class Command:
     follows_job: str | None = None
     """For a validation job, the id of the training run's Slurm job.
 
-    The validation job waits for the training job to start, and waits again if it is itself requeued.
+    The validation job has an `after` dependency on the training job. Each requeue sets that dependency again.
     """
 
 
@@ -104,7 +104,7 @@ class Launch:
     variables: dict[str, str | None]
     """The environment variables to set on each node, where None means unset."""
     cache_variables: list[str]
-    """The variables that locate compile caches. Each points at a private, node-local folder unless the user set it."""
+    """The names of the variables that locate compile caches. Each defaults to a private, node-local folder."""
     limit_seconds: int
     """The time limit of one attempt."""
     warning_seconds: int
@@ -128,7 +128,7 @@ class Launch:
     python_path: list[str] = field(default_factory=list)
     """The folders to put on `PYTHONPATH`: the snapshot of Baton, and the job's installed requirements."""
     mask_variable: str | None = None
-    """The variable that lists the platform's visible devices. Its value comes from the node."""
+    """The name of the visible-devices variable, such as CUDA_VISIBLE_DEVICES. Its value comes from the node."""
     is_exclusive: bool = False
     """Whether the job asked for whole nodes."""
 

@@ -53,9 +53,12 @@ QUIET_HEARTBEAT_SECONDS = 30.0
 SILENCE_SECONDS = 12.0
 """When an attempt fails, a node that has sent no heartbeat for this long is reported as the cause."""
 PEER_SECONDS = 3.0
-"""The delay before an attempt is ended, so that the trainer can report a lost worker and nodes can dump stacks."""
+"""How long the head waits before it reacts to a worker's exit or to a stall.
+
+This gives the trainer time to report the lost worker, and the nodes time to dump their stacks.
+"""
 ANSWER_SECONDS = 18.0
-"""How long the trainer has to begin saving after a stall. It may first wait ten seconds for a hung sampler."""
+"""How long the trainer has to begin saving after a stall. This allows for its ten-second wait for a hung sampler."""
 CLEANUP_SECONDS = 2.0
 """The part of Slurm's KillWait that is reserved for recording the attempt and removing its files."""
 EARLY_WARNING_SECONDS = 90
@@ -111,8 +114,8 @@ class NodeMonitor:
     def dump_stacks(self) -> None:
         """Writes the stacks of the node's processes to the attempt's folder. Calls after the first do nothing.
 
-        This method also creates the node-local `stalled` file. The trainer responds by writing into that file what it
-        is waiting for.
+        This method also creates the node-local `stalled` file. The trainer responds by describing, in that file, the
+        work that it is waiting for.
         """
         if not self._has_dumped_stacks:
             self._has_dumped_stacks = True
@@ -342,8 +345,8 @@ class HeadMonitor:
     def _check_stall(self) -> None:
         """Reports a stall if the trainer's heartbeat file has stopped changing, and then ends the attempt.
 
-        After the stacks are dumped, the trainer is asked to stop. It has `ANSWER_SECONDS` from the stall to respond by
-        touching its heartbeat file. If it responds, it gets `slurm.warning_seconds` more to save.
+        After the stacks are dumped, the trainer is asked to stop. It is killed unless it touches its heartbeat file
+        within `ANSWER_SECONDS` of the stall. If it does, it gets another `slurm.warning_seconds` to save.
         """
         now, file = time.monotonic(), self._node_monitor.local_files.heartbeat_file
         mtime_ns = file.stat().st_mtime_ns if file.exists() else 0

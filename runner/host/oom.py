@@ -1,8 +1,8 @@
 """Finds out whether the kernel killed one of the job's processes for lack of memory.
 
 The kernel reports only the number of OOM kills. Unless each job has its own memory cgroup, that number includes other
-users' processes. So a failure is attributed to an OOM kill only if the job left no error, or if its error says that a
-process was killed.
+users' processes. So a failure is attributed to an OOM kill only if the job reported no error, or if its error says that
+a process was killed.
 """
 
 from __future__ import annotations

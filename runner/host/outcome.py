@@ -49,7 +49,7 @@ class ExitInfo:
     silent_nodes: Sequence[str] = ()
     """The nodes whose heartbeats had stopped."""
     oom_nodes: Sequence[str] = ()
-    """The nodes on which the kernel's OOM killer killed a process, if that can explain the attempt's end."""
+    """The nodes on which the OOM killer killed a process. Empty if `error` doesn't look like the result of a kill."""
     unlaunched_nodes: Sequence[str] = ()
     """The nodes that could not launch the job."""
     exclusion: str | None = None
@@ -94,8 +94,8 @@ def close_attempt(attempt: Attempt, run: RunFolder, cause: str, message: str, en
     middle of a step. Without this rule, a run that generates a few more tokens before each crash would be requeued for
     ever.
 
-    Steps in which every update was skipped don't count as progress. An evaluation job saves no checkpoints, and reports
-    its progress by creating the `progress` file.
+    An attempt has made no progress if the learner skipped every update of all its steps. An evaluation job saves no
+    checkpoints, and reports its progress by creating the `progress` file.
     """
     paths = run.checkpoint_paths()
     has_saved = bool(paths) and paths[-1].name != attempt.start_checkpoint

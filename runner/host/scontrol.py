@@ -72,8 +72,8 @@ def read_slurm_state(job: dict[str, str], restarts: int, notice: str | None, pre
     if job.get("JobState") in ACTIVE_STATES:
         return SlurmState(PREEMPTED if was_preempted else None)
     if not job and not notice_cause:
-        # Slurm logs the same notice for a cancellation and for the start of a grace time. Without scontrol's answer
-        # the cause is only a guess, so `is_killing` stays False and the caller asks again.
+        # Slurm logs the same notice for `scancel` and for the start of a preemption's grace time. Without the job's
+        # fields the cause is only a guess, so `is_killing` stays False and the caller asks again.
         return SlurmState(previous.cause or (None if notice is None else CANCEL))
     state_cause = TIME_LIMIT if job.get("Reason") == "TimeLimit" else _STATE_CAUSES.get(job.get("JobState", ""))
     default_cause = PREEMPTED if was_preempted and notice is None else CANCEL

@@ -86,8 +86,8 @@ class NextJob:
     def leave(self, outcome: str | None) -> None:
         """Cancels an unneeded successor and queues waiting runs, just before the current job ends for good.
 
-        The waiting runs are the runs in the backlog. If this run has finished, they also include the runs that named it
-        in `--after`.
+        The waiting runs are those in the backlog and, if this run has finished, those that were submitted with
+        `--after` this run.
         """
         if outcome != REQUEUED:
             self._cancel_successor()

@@ -32,8 +32,8 @@ stacks after a stall, and KILL when the attempt is over. All other communication
     done          head supervisor    worker nodes       the attempt is over
 
 Each supervisor mirrors `stop` and `stalled` in its node's scratch folder, where the child and the trainer look for
-them. In that folder, the trainer touches a `heartbeat` file as it makes progress. After a stall, it writes what it is
-waiting for into the `stalled` file there.
+them. In that folder, the trainer touches a `heartbeat` file as it makes progress. After a stall, the trainer writes a
+description of the work that it is waiting for into the scratch folder's `stalled` file.
 
 When the head's child exits, `outcome.py` finds the cause and picks one outcome for the run:
 
@@ -41,7 +41,8 @@ When the head's child exits, `outcome.py` finds the cause and picks one outcome 
     cancelled     the user ran `baton cancel` or `scancel`
     failed        bad input, an unhealthy run, a full disk, too many attempts without progress, or a node that never
                   joined Ray. (If that node failed to launch the job and can be excluded, the run is requeued instead.)
-                  A local run, `export` and `exec` also fail after a crash, a stall or running out of memory.
+                  Local runs and the jobs of `export` and `exec` are not retried, so they also fail after a crash, a
+                  stall or running out of memory. The jobs of `export` and `exec` fail after a lost node too.
     interrupted   `max_device_hours` is spent, a local run was stopped, or Slurm refused both a requeue and a new job
     requeued      anything else: preemption, the time limit, a stop signal, a lost node, a crash, a stall or
                   running out of memory. `successor.py` requeues the job, or queues a successor job.
@@ -105,9 +106,8 @@ def supervise(run_path: str, ticket_fields: dict[str, Any] | None = None) -> Non
     run, environment = RunFolder(Path(run_path)), submitit.JobEnvironment()
     job_id, rank = environment.job_id, environment.global_rank
     launch, submission = Launch.read(run), Submission.of(run)
-    # Under pyxis or podman, the child is moved out of this process tree on purpose, and `adopt_orphans` would bring it
-    # back by making this process a subreaper. Under those runtimes, `runner.node.step_wrapper` adopts the orphaned
-    # processes instead.
+    # `adopt_orphans` makes this process a subreaper. Under pyxis or podman, that would bring back the child, which is
+    # moved out of this process tree on purpose. There, `runner.node.step_wrapper` adopts orphaned processes instead.
     if not launch.is_detached:
         adopt_orphans()
     restarts, next_job = 0, None
@@ -140,7 +140,8 @@ def supervise(run_path: str, ticket_fields: dict[str, Any] | None = None) -> Non
 def _is_over(run: RunFolder, submission: Submission, job_id: str) -> bool:
     """Returns whether the submission needs no more attempts.
 
-    An interrupted attempt of the job `job_id` itself doesn't count, because the user may requeue that job by hand.
+    An `interrupted` attempt ends the submission only if it ran in a job other than `job_id`, because the user may
+    requeue an interrupted job by hand.
     """
     return any(
         attempt.outcome in (FINISHED, FAILED, CANCELLED)
@@ -203,7 +204,7 @@ class Supervisor:
                 files.token_file.unlink(missing_ok=True)
         if job and exit_info.unlaunched_nodes and launch.is_resumable and not exit_info.slurm_state.is_killing:
             exit_info = replace(exit_info, exclusion=choose_exclusion(job_id, exit_info.unlaunched_nodes))
-        # Slurm is asked again at the last moment, because a requeue would bring a cancelled job back.
+        # The job's state is read again just before the decision, because requeueing would undo a recent `scancel`.
         if job and not exit_info.slurm_state.is_killing:
             exit_info = replace(exit_info, slurm_state=job.slurm_state())
         attempt = close_attempt(attempt, run, *find_cause(exit_info), time.time())

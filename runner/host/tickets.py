@@ -29,7 +29,7 @@ from trainer.system.files import write_json
 CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 """The variables that `sbatch` needs to reach the cluster.
 
-The other SLURM_ variables are hidden from `sbatch`, because they describe the job within which it is called.
+The other SLURM_ variables are hidden from `sbatch`, because they describe the running job and not the new one.
 """
 LIMIT_PHRASE = "SubmitJob"
 """A substring of the name of every Slurm limit on submitted jobs, such as QOSMaxSubmitJobPerUserLimit."""
@@ -66,7 +66,7 @@ class BatchJob:
     """The folder of the run or sweep that the job belongs to. The job uses the backlog in that folder."""
     max_parallel: int | None
     working_folder: str
-    """The folder that the user submitted from, in which `setup` runs."""
+    """The folder that the user submitted from. The `setup` commands run there."""
 
     @classmethod
     def read(cls, file: str) -> BatchJob:
@@ -88,10 +88,10 @@ class BatchJob:
         run_client("scancel", *cluster_flags(self.cluster), job_id)
 
     def unlaned_jobs(self) -> list[str]:
-        """Returns the ids of the jobs and arrays of `owner` that are in Slurm's queue and are not named after a lane.
+        """Returns the ids of the jobs and arrays that `submit` queued for `owner`, and that are still in Slurm's queue.
 
-        These are the jobs that `submit` queued directly. If `max_parallel` is set, a job that is queued from a ticket
-        is named after a lane, as `OWNER.lane-N` (see `Ticket.queue`).
+        They are recognised by their names. With `max_parallel`, a job that is queued from a ticket has a lane's name
+        instead, `OWNER.lane-N` (see `Ticket.queue`).
         """
         names = {Path(self.owner).name, self.parameters["job_name"]}
         flags = ("--noheader", "--all", "--me", "--format=%F|%j|%o")

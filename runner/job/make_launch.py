@@ -16,7 +16,11 @@ CACHE_VARIABLES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_RO
 
 
 def make_launch(plan: Plan, code_path: Sequence[Path], packages: Path | None = None) -> Launch:
-    """Builds the `Launch` of a plan. `packages` is the folder in which the job's requirements are installed."""
+    """Builds the `Launch` of a plan.
+
+    `code_path` lists the folders from which the user's code is imported. `packages` is the folder in which the job's
+    requirements are installed.
+    """
     job, platform, resources = plan.job, plan.platform, plan.job.resources
     visibility, is_resumable = platform.visibility_variable, plan.command is None or plan.command.is_resumable
     variables: dict[str, str | None] = {
@@ -49,7 +53,7 @@ def make_launch(plan: Plan, code_path: Sequence[Path], packages: Path | None = N
         limit_seconds=resources.time * 60,
         warning_seconds=plan.warning_seconds,
         # A command that is not resumable, such as a user's `exec` command, has no heartbeat and saves no progress. So
-        # its hang timeout is the whole time limit, and the command is not retried.
+        # its stall timeout is the whole time limit, and the command is not retried.
         stall_seconds=(job.stall_minutes if is_resumable else resources.time) * 60,
         max_fruitless_attempts=job.max_fruitless_attempts if is_resumable else 1,
         max_device_hours=job.max_device_hours,

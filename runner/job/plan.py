@@ -54,7 +54,7 @@ class Plan:
     is_local: bool
     """Whether the run starts at once, on this machine or in `allocation`. Such a run is never requeued."""
     root: JobRoot
-    """The folder that holds the snapshot: the run's folder or, for a sweep point, the sweep's folder."""
+    """Where the snapshot and the batch logs are: in the run's folder or, for a sweep point, in the sweep's folder."""
     allocation: Allocation | None = None
     after: RunFolder | None = None
     """An unfinished run that this run waits for."""
@@ -216,7 +216,7 @@ class JobFiles:
     def written_folder(self) -> Path:
         """The path of the run's folder according to the job file: `output`/`name`.
 
-        This is meant for a run's stored `job.yaml`, whose `output` is absolute.
+        The path is not resolved, so use this only with a run's stored `job.yaml`, whose `output` is absolute.
         """
         return Path(str(self._tree.get("output")), str(self._tree["name"]))
 
@@ -302,8 +302,8 @@ def _job_errors(job: Job, tree: Tree, file: Path) -> list[str]:
         "export it before you submit instead"
         for name in refused_variables(job, output_folder(job) / job.name)
     ]
-    # Some characters are refused in these paths: Slurm expands % and \ in a log's path, and PYTHONPATH is split at
-    # colons. The cache's path ends up in a log's path or in PYTHONPATH only if the job has requirements.
+    # These folders become part of log paths, in which Slurm expands % and \, and of PYTHONPATH, which is split at
+    # colons. The cache is used in that way only if the job has requirements.
     folders = {"output": output_folder(job), **({"cache": cache_folder(job)} if job.requirements else {})}
     for key, folder in folders.items():
         if invalid := next((char for char in str(folder) if char in "%\\:" or not char.isprintable()), None):
