@@ -76,9 +76,9 @@ def _group_by_experiment(runs: Sequence[Run]) -> list[Row]:
     """Groups the runs into rows, such that no row has the same seed twice.
 
     Runs are first grouped only by the settings that affect results. So a run that was resumed on different resources
-    still shares a row with the other seeds of its experiment. If a group has the same seed twice, the group is split by
-    the remaining settings, one of the `tiers` at a time, starting with the most important. If a seed still repeats, the
-    group is split into single runs.
+    still shares a row with the other seeds of its experiment. If a group has the same seed twice, it is split by more
+    and more of the other settings: first by the training, software and resource keys, then also by the logging and
+    checkpoint keys, and then by all keys. If a seed still repeats, the group is split into single runs.
     """
     differences = differing([run.settings for run in runs])
     keys = [key for key in differences if key != SEED]
@@ -95,7 +95,7 @@ def _group_by_experiment(runs: Sequence[Run]) -> list[Row]:
         label = functools.partial(values_of, chosen=tier)
         groups = [part for group in groups for part in (_split(group, label) if _repeats_a_seed(group) else [group])]
     groups = [part for group in groups for part in ([[run] for run in group] if _repeats_a_seed(group) else [group])]
-    # The less important settings get columns only if nothing else distinguishes the rows.
+    # The table's columns are the keys of the first tier that tells all the rows apart.
     shown = next((tier for tier in tiers if len({values_of(group[0], tier) for group in groups}) == len(groups)), keys)
     return [Row(group, {key: _join(values[run][key] for run in group) for key in shown}) for group in groups]
 
@@ -118,7 +118,7 @@ def _is_job_key(key: str) -> bool:
 def _affects_results(key: str, run: Run) -> bool:
     """Returns whether the key affects the run's metrics at a given step."""
     if key in ("trainer.steps", "trainer.data_epochs"):
-        # The length of a run matters only because the learning rate's schedule depends on it.
+        # A run's length affects a given step only if the learning rate schedule is not constant.
         return run.settings.get("optim.schedule") != Setting("constant")
     if _is_under(key, (*ENVIRONMENT_KEYS, "validation.sets")):
         return True

@@ -36,7 +36,7 @@ class Run:
     """Whether this is a baseline: a model that `eval --model` scored, with no training. A baseline's scores are stored
     at step 0, and are shown even when the report compares the other runs at a later step."""
     evaluated: Mapping[str, Mapping[str, Any]]
-    """The settings of the run's evaluations, by the name of the data set that was evaluated."""
+    """For each data set that the run was evaluated on, the settings of that evaluation."""
 
     def curve(self, metric: str) -> Curve:
         return self.curves.get(metric, {})
@@ -47,9 +47,9 @@ class Run:
 
 
 def read_runs(folders: Sequence[RunFolder], is_wanted: Callable[[str], bool]) -> tuple[list[Run], list[str]]:
-    """Reads the runs, and returns them with a note for each run that couldn't be read. Duplicates are read once.
+    """Returns the runs that could be read, and a note on each run that couldn't. A folder given twice is read once.
 
-    Only the metrics whose names satisfy `is_wanted` get values. Raises `BadInput` if no run can be read.
+    Values are loaded only for the metrics whose names satisfy `is_wanted`. Raises `BadInput` if no run can be read.
     """
     folders = list({folder.path.resolve(): folder for folder in folders}.values())
     runs, problems, read = [], {}, functools.cache(read_contents)

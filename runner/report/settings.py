@@ -67,8 +67,8 @@ class Settings:
         """Returns the key's setting, or None if the value is unknown. An unknown value never counts as a difference.
 
         A job's keys, such as `resources`, are unknown if these settings come from a config alone. A code file that is
-        missing here is also treated as unknown. Another run may have that file without ever importing it, so the
-        missing file doesn't show that the two runs differ.
+        missing here is unknown too. Another run's snapshot may hold that file without ever importing it, so the two
+        runs need not differ.
         """
         is_unknown = key.startswith(CODE) or (not self.has_job and key.partition(".")[0] in _JOB_KEYS)
         return self.by_key.get(key, None if is_unknown else UNSET)
@@ -179,7 +179,7 @@ def _files(names: Sequence[str], contents: Sequence[str | None]) -> Setting:
 def _recorded_contents(kind: Kind, description: str) -> str:
     """Extracts the hash from a file's description in `run.json`.
 
-    For code the function's name is kept too, because two functions of one file have the same hash.
+    For code, the result also has the function's name, because two functions in one file have the same hash.
     """
     parts = description.removesuffix(")").split(" ")
     return f"{parts[0]} {parts[-1]}" if kind == "code" else parts[-1]

@@ -11,7 +11,7 @@ from trainer.run.evaluations import PromptScores, read_prompt_scores
 
 
 def paired_notes(comparison: Comparison, labels: Sequence[str], rename: Callable[[str], str] = str) -> Iterator[str]:
-    """Yields one sentence for each validation metric, saying whether two rows differ by more than noise.
+    """Yields a sentence for each metric that has per-prompt scores, saying whether two rows differ by more than noise.
 
     The table must have exactly two rows, or exactly two rows besides its baselines. Otherwise nothing is yielded.
     """

@@ -51,7 +51,7 @@ def naming_columns(comparison: Comparison) -> list[Column]:
 def row_labels(comparison: Comparison, rename: Callable[[str], str] = str) -> list[str]:
     """Returns the label of each row, for a legend or a sentence.
 
-    A setting appears as KEY=VALUE. If `rename` gives the value a new name, that name appears without the key.
+    A setting appears as KEY=VALUE. If `rename` maps the value to a display name, only that name appears.
     """
     first, *_ = columns = naming_columns(comparison)
 
@@ -127,7 +127,7 @@ def csv_text(comparison: Comparison) -> str:
 
 
 def _cell(comparison: Comparison, row: Row, metric: str) -> str:
-    """Returns the text of a metric's cell. It ends in `(n=N)` if the metric has fewer seeds than the first metric."""
+    """Returns the text of a metric's cell. It ends in `(n=N)` if fewer runs have this metric than the first metric."""
     summary, first = comparison.summary(row, metric), comparison.summary(row, comparison.metrics[0])
     if summary is None:
         return NO_VALUE

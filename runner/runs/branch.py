@@ -47,7 +47,7 @@ class Branch:
     def require_compatible(self, identity: Identity) -> None:
         """Raises `BadInput` unless the new run has its parent's base model, LoRA settings and trainable parameters."""
         original = self.parent.read_record()["identity"]
-        # A record from an older version of Baton may lack these two keys. Such a run behaved as these values say.
+        # A record from an older version of Baton may lack these two keys. Such a run trained with these values.
         original = {"model.train_vision": False, "model.train_routers": True} | original
         fixed = [key for key in identity if key.startswith(("model.lora.", "model.train_"))]
         if changed := [key for key in fixed if identity[key] != original.get(key)]:

@@ -23,8 +23,8 @@ def cancel(statuses: Sequence[Status]) -> None:
 
     Pending runs are cancelled first. Otherwise they would start in the slots that the running ones free.
     """
-    # A running job is only marked as cancelled. Its supervisor sees the mark and stops the job, taking as long as the
-    # save needs. After `scancel`, Slurm would kill the job within the cluster's KillWait time.
+    # A running job is marked as cancelled, and gets no `scancel`. Its supervisor sees the mark, waits for the save and
+    # ends the job. With `scancel`, Slurm would kill the job after KillWait seconds, even in the middle of the save.
     running = list(filter(_is_running, statuses))
     waiting = list(itertools.filterfalse(_is_running, statuses))
     job_ids: dict[str | None, set[str]] = defaultdict(set)
@@ -63,7 +63,7 @@ def _mark_cancelled(status: Status) -> None:
         if submission := read_submission(status.run):
             replace(submission, is_cancelled=True).write(status.run)
             for attempt in status.run.attempts()[submission.first_attempt - 1 :][-1:]:
-                # The `cancelled` file only makes the supervisor notice sooner, so a failure to create it is harmless.
+                # This file only makes the supervisor notice the mark sooner, so a failure to create it is harmless.
                 with contextlib.suppress(OSError):
                     AttemptFiles(attempt.path).cancel_file.touch()
     except OSError as error:

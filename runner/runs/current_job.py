@@ -21,8 +21,8 @@ from trainer.run.folder import RunFolder
 from trainer.run.stored import DamagedFile
 
 STRANDED = "STRANDED"
-"""The state of a run that is stuck in a backlog. The runs of a backlog are queued by other jobs as those jobs end, so
-a run is stuck once no such job is left."""
+"""The state of a run that is stuck in a backlog. Each job of a sweep queues runs from the backlog as it ends, so the
+waiting runs are stuck once the sweep has no job left."""
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +60,8 @@ def _last_two_jobs(submission: Submission, later: LaterJobs) -> list[Submission]
 def _last_used(run: RunFolder, jobs: Sequence[CurrentJob]) -> CurrentJob:
     """Returns the job to show for a run whose jobs have all ended.
 
-    This is normally the newest job. But if the run ended in the previous job, the newest job was never used, and the
-    previous job is returned.
+    This is normally the newest job. But a successor may be queued and never needed, because the run ends in the job
+    before it. That earlier job is then returned.
     """
     with contextlib.suppress(BadInput):
         for attempt in read_attempts(run)[-1:] if len(jobs) > 1 else ():
@@ -98,7 +98,7 @@ class _Finder:
         """Returns the state of a run that has no job in the queue, but is due to get one.
 
         A waiting run moves from its `--after` parent's list of dependents to a backlog, and from there to Slurm's
-        queue. This method looks in the same order, so it finds even a run that moves between two of its checks.
+        queue. This method checks those places in the same order, so it can't miss a run that moves on meanwhile.
         """
         if self._waits_for_parent(run, later.submitted):
             return QueueEntry("PENDING", "Dependency")
@@ -115,10 +115,10 @@ class _Finder:
     def _waits_for_parent(self, run: RunFolder, submitted: float) -> bool:
         """Returns whether the run's parent is pending or running, and will queue the run when it finishes."""
         with contextlib.suppress(BadInput, OSError):
-            # The parent keeps a ticket for this run, from which the parent can later queue this run's job.
+            # The ticket in the parent's folder lets the parent queue this run's job when the parent finishes.
             if (after := run.read_record().get("after")) and (ticket := find_dependent(RunFolder(Path(after)), run)):
                 parent = self._parent_job(RunFolder(Path(after)))
-                # If the ticket names the parent's current job, a Slurm dependency already does the waiting.
+                # If this run's job had a Slurm dependency on the parent's current job, the parent won't queue another.
                 is_left_to_slurm = ticket.after_job is not None and ticket.after_job == parent.job_id
                 return ticket.submitted == submitted and parent.entry.is_live and not is_left_to_slurm
         return False

@@ -55,7 +55,7 @@ def adopt_parent_model(run: RunFolder, parent: RunFolder) -> None:
     """Checks that the parent has finished, and records the fingerprint of the parent's model in the run's identity.
 
     This is called on the node. Slurm's `afterok` dependency doesn't prove that the parent has finished, because the job
-    of a cancelled or interrupted run also exits with 0.
+    of a cancelled or interrupted run also exits with 0. The check is skipped once this run has a checkpoint.
     """
     if not run.checkpoint_paths() and not has_finished(parent):
         raise BadInput(unfinished_parent(parent))

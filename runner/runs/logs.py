@@ -45,8 +45,8 @@ class LogReader:
     def new_lines(self, is_last_call: bool = False) -> Iterator[str]:
         """Yields the lines that were added since the previous call.
 
-        A line without a newline may still be growing, so it is held back unless `is_last_call` is true. At the last
-        call, such a line can only be the final output of a killed process.
+        A line without a newline may still be growing, so it is held back. If `is_last_call` is true, it is yielded
+        anyway, because it may be the last output of a killed process.
         """
         attempts = []
         with self._skipping_unreadable(self.run.logs):

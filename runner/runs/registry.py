@@ -102,7 +102,7 @@ def _runs_in(folders: Iterable[Path]) -> list[RunFolder]:
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    """Returns a folder's entries. An inaccessible entry is skipped with a warning, unless the user registered it."""
+    """Returns a folder's entries. An inaccessible one is skipped with a warning, unless the registry lists it."""
     try:
         entries = list_folder(folder)
     except OSError as error:

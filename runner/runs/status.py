@@ -46,7 +46,7 @@ class Status:
     step: int
     """The last step that has metrics."""
     restarts: int
-    """How often the run was requeued and started again. A `resume` doesn't count."""
+    """How many times the run restarted by itself, through a requeue or a successor job. A `resume` doesn't count."""
     job_id: str | None
     is_local: bool
     is_aux_job: bool
@@ -209,7 +209,10 @@ def _state(run: RunFolder, submission: Submission, last: Attempt | None, entry: 
 
 
 def _state_given_parent(state: str, reason: str, parent: RunFolder) -> tuple[str, str]:
-    """Adjusts the state and reason of an `--after` run that has not started, if its parent has not finished."""
+    """Returns the state and reason of an `--after` run that has not started yet.
+
+    If the parent has not finished, a pending run's reason names the parent, and a run that has ended counts as failed.
+    """
     if state in (RUNNING, FAILED) or has_finished(parent):
         return state, reason
     if state == PENDING:

@@ -97,8 +97,8 @@ def duration(seconds: float) -> str:
 def _device_hours(plans: Sequence[Plan]) -> str:
     """Formats the plans' total device-hours.
 
-    Each run counts with its `max_device_hours`. If that key is unset, the run counts with the device-hours of one
-    attempt that lasts until the time limit.
+    Each run adds its `max_device_hours`. If that key is unset, the run adds the device-hours of one attempt that lasts
+    until the time limit.
     """
     jobs = [plan.job for plan in plans]
     total = sum(

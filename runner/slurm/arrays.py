@@ -1,4 +1,4 @@
-"""Splits runs into Slurm job arrays, and limits the total number of jobs that all the arrays run at once."""
+"""Splits runs into Slurm job arrays, and limits how many jobs run at once across all the arrays."""
 
 import re
 from collections.abc import Iterable, Sequence

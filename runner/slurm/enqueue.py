@@ -88,9 +88,9 @@ def _issue_tickets(
 def _record_queued(plan: Plan, ticket: Ticket, job_id: str) -> None:
     _record_job_id(plan, job_id)
     if plan.after:
-        # This run's Slurm dependency names only the parent's current job. If the parent continues in a successor job,
-        # it uses this ticket to queue this run again when it finishes. The write fails if the parent's folder belongs
-        # to another user, and this run then relies on the Slurm dependency alone.
+        # This run's Slurm dependency names only the parent's current job. If the parent finishes in a successor job
+        # instead, that job uses this ticket to queue this run again. The write fails if the parent's folder belongs to
+        # another user, and this run then relies on the Slurm dependency alone.
         with contextlib.suppress(OSError):
             add_dependent(plan.after, ticket)
 
@@ -104,8 +104,8 @@ def start_pending(plan: Plan) -> str | None:
     submission = Submission.read(plan.run)
     if submission is None or submission.is_cancelled or submission.submitter != os.getpid():
         return None
-    # Update the submission's time, because the run may have waited long for its turn. `liveness.py` takes a process
-    # that started much later than this time for an unrelated process that reuses the process id.
+    # Update the submission's time, because the run may have waited long for its turn. If the process started
+    # over a minute after that time, `liveness.py` would treat it as an unrelated process that reuses the pid.
     replace(submission, time=time.time()).write(plan.run)
     job_id = start_now(plan)
     _record_job_id(plan, job_id)
