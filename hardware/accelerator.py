@@ -1,4 +1,4 @@
-"""The parts of `Platform` that all accelerators share, through torch's device modules such as `torch.cuda`."""
+"""The parts of `Platform` that all accelerators share. They call torch's device module, such as `torch.cuda`."""
 
 from __future__ import annotations
 
@@ -78,10 +78,10 @@ def peak_by_name(device_name: str, teraflops: Mapping[str, float]) -> float | No
 
 
 def visible_ids(devices: Sequence[int], visible: str | None) -> list[str]:
-    """Returns the ids of some of the job's devices, in the form that a variable such as CUDA_VISIBLE_DEVICES takes.
+    """Converts indices into the job's devices to the ids that a variable such as CUDA_VISIBLE_DEVICES takes.
 
-    `visible` is the current value of that variable, and `devices` are indices into the list that it holds. The ids stay
-    strings, since they may be UUIDs.
+    `visible` is the current value of that variable, which lists the job's devices. The ids stay strings, since they may
+    be UUIDs.
     """
     return [visible.split(",")[index] if visible else str(index) for index in devices]
 

@@ -26,7 +26,7 @@ vLLM rewinds the generator by this much when it discards the token of an unfinis
 def random_sample(probs: Tensor, generators: Mapping[int, Any]) -> Tensor:
     """Samples one index for each row of `probs` [rows, vocabulary], by inverse transform sampling.
 
-    It samples a block of the vocabulary first, and then a token of that block, so that no cumulative sum is long.
+    It samples a block of the vocabulary, and then a token of that block, to avoid a cumulative sum over all tokens.
     `generators` maps a row's index to its `torch.Generator`. A row without a generator is decoded greedily, so vLLM
     ignores the result for that row.
     """

@@ -49,10 +49,10 @@ def attend_in_blocks(
 
 
 def attend_without_gqa(query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float) -> Tensor:
-    """Computes plain causal attention at any head size, with inputs shaped for PyTorch's memory-efficient kernel.
+    """Computes plain causal attention in a way that lets PyTorch use its memory-efficient kernel.
 
-    That kernel has no grouped-query attention. So the KV heads become the batch dimension, and each KV head is
-    broadcast to its query heads.
+    That kernel takes head sizes that FlashAttention doesn't, but has no grouped-query attention (GQA). So the KV heads
+    become the batch dimension, and each KV head is broadcast to its query heads.
     """
     grouped = query.unflatten(1, (key.shape[1], -1))
     broadcast = (tensor[:, :, None].expand(-1, -1, grouped.shape[2], -1) for tensor in (key, value))

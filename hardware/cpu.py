@@ -50,7 +50,7 @@ class Cpu:
         return {"CUDA_VISIBLE_DEVICES": "", "ROCR_VISIBLE_DEVICES": None}
 
     def interface_env(self, interface: str) -> dict[str, str]:
-        """Returns no variables, because `ray_variables` sets Gloo's interface for every platform."""
+        """Returns no variables, because the trainer's `ray_variables` sets Gloo's interface on every platform."""
         return {}
 
     def sampler_env(self, devices: Sequence[int], environ: Mapping[str, str]) -> EnvChanges:
@@ -108,8 +108,8 @@ class Cpu:
     def release_memory(self) -> None:
         """Releases the calling thread's OpenMP threads. A CPU has no memory cache to empty.
 
-        Idle OpenMP threads slow down the busy ones. If a process has more OpenMP threads than cores, OpenMP puts every
-        thread to sleep after each operation.
+        Left idle, those threads would slow down the busy ones: once a process has more OpenMP threads than cores,
+        OpenMP puts every thread to sleep after each operation.
         """
         if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
             pause(OMP_PAUSE_SOFT)

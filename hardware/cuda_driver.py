@@ -46,8 +46,8 @@ def inspect_gpus(torch_cuda_version: str | None, why_cannot_compile: str | None)
 def _version_error(driver_version: int, torch_cuda_version: str | None) -> str | None:
     """Returns why the driver is too old for torch, or None if it isn't.
 
-    The driver reports CUDA 12.2 as 12020. Only the major versions are compared, because a driver can run a build of
-    torch for a newer minor version of CUDA.
+    The driver reports CUDA 12.2 as 12020. Only the major versions are compared, because torch still runs if it was
+    built for a newer minor version of CUDA than the driver's.
     """
     major, minor = driver_version // 1000, driver_version % 1000 // 10
     if not torch_cuda_version or not 0 < major < int(torch_cuda_version.partition(".")[0]):

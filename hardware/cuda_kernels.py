@@ -35,7 +35,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, segments: Segments, option
         return attend_with(FlashKernel(segments, options), query, key, value, options.sinks)
     if options.is_plain:
         return attend_without_gqa(query, key, value, segments, options.scale)
-    reason = "only flash-attn has a soft cap" if fits_flash else "FlashAttention doesn't take this head size"
+    reason = "only flash-attn supports a soft cap" if fits_flash else "FlashAttention doesn't support this head size"
     warn_of_slow_path("Attention", reason)
     return attend_in_blocks(query, key, value, segments, options)
 
@@ -62,7 +62,7 @@ def _has_flash_attn() -> bool:
 
 
 def _boundaries(segments: Segments) -> tuple[Tensor, Tensor, int, int]:
-    """Returns the cumulative lengths of the queries and of the keys, and then the longest length of each."""
+    """Returns FlashAttention's arguments `cu_seqlens_q`, `cu_seqlens_k`, `max_seqlen_q` and `max_seqlen_k`."""
     longest = max(segments.lengths)
     return segments.cu_seqlens, segments.cu_seqlens, longest, longest
 
@@ -99,7 +99,7 @@ def _varlen_attn_with_gqa() -> Any:
 
 @dataclass(frozen=True)
 class FlashKernel:
-    """The `Kernel` of PyTorch's FlashAttention: the two operators that `varlen_attn` calls."""
+    """A `Kernel` that runs PyTorch's FlashAttention, through the same two operators that `varlen_attn` calls."""
 
     segments: Segments
     options: AttentionOptions

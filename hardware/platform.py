@@ -72,7 +72,7 @@ class DeviceInfo:
 
 @dataclass(frozen=True)
 class NodeInfo:
-    """A node's devices and problems, as far as they can be found without initializing a device."""
+    """What can be learned about a node's devices and problems without initializing a device."""
 
     devices: Sequence[DeviceInfo] = ()
     problem: str | None = None
@@ -106,11 +106,11 @@ class Platform(Protocol):
     default_cpus_per_device: int
     default_megabytes_per_device: int
     usual_device_megabytes: int | None
-    """The size of a device's memory that is assumed in memory estimates, unless `resources.device_memory` is set."""
+    """The device memory that memory estimates assume if `resources.device_memory` is not set."""
     cache_variables: Sequence[str]
     """The variables that locate the vendor's compile caches, which must be private to a job and a node."""
     compiles_by_default: bool
-    """Whether the learner uses `torch.compile` when the config leaves that choice to Baton."""
+    """Whether the learner may use `torch.compile` when `trainer.compile` is not set."""
     fuses_optimizer: bool
     """Whether the learner uses PyTorch's fused optimizer."""
     apptainer_flags: Sequence[str]
@@ -125,7 +125,7 @@ class Platform(Protocol):
     """
 
     def ray_start_flags(self, devices: int) -> list[str]:
-        """Returns the `ray start` flags that tell Ray how many devices the node has, which turns off autodetection."""
+        """Returns the `ray start` flags that set the node's number of devices, so that Ray doesn't autodetect them."""
 
     def job_env(self) -> EnvChanges:
         """Returns the changes to the environment for every process of a job."""
@@ -196,7 +196,7 @@ class Platform(Protocol):
         """Opens the buffer behind a handle from `make_shared`."""
 
     def make_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-        """Creates a standalone process group, for processes that belong to different default groups."""
+        """Creates a standalone process group, which can join processes that share no default process group."""
 
     def profiler(self, folder: Path, name: str) -> Any:
         """Returns a profiler with `start` and `stop`, which writes its trace into the folder when it stops."""

@@ -42,10 +42,10 @@ class VllmSupport:
     """
     full_runner_env: Mapping[str, str] = {}
     full_runner_options: Mapping[str, Any] = {}
-    """The engine arguments that, together with `full_runner_env`, make vLLM use its full (GPU) model runner.
+    """The engine arguments that, together with `full_runner_env`, make vLLM use its GPU model runner (the full runner).
 
-    Speculative decoding and router replay need the full runner. Both attributes are empty on a platform that uses the
-    full runner by default.
+    Speculative decoding and router replay need that runner, even on a CPU. Both attributes are empty on a platform that
+    needs no switch.
     """
 
     def env(self, environ: Mapping[str, str]) -> EnvChanges:
@@ -132,8 +132,8 @@ class _OnCpu(VllmSupport):
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             # Even in eager mode, vLLM would spend most of a minute compiling a few small functions to C++.
             "TORCHDYNAMO_DISABLE": "1",
-            # If this variable is empty, vLLM assumes that a GPU will be assigned later, and picks its GPU model runner.
-            # On a CPU, that runner needs Triton's interpreter, so the variable is unset if the interpreter is off.
+            # An empty string here makes vLLM assume that a GPU will be assigned later, and pick its GPU model runner.
+            # On a CPU, that runner needs Triton's interpreter. So if the interpreter is off, the variable is removed.
             "CUDA_VISIBLE_DEVICES": "" if environ.get("TRITON_INTERPRET") == "1" else None,
         }
 
@@ -141,7 +141,7 @@ class _OnCpu(VllmSupport):
     def loading_experts(self, layer: Any) -> Iterator[None]:
         """Repacks the experts in place after loading. vLLM packs them into tiles only when the engine starts."""
         if (width := layer.moe_config.intermediate_size_per_partition) % CPU_EXPERT_TILE:
-            raise ValueError(f"vLLM has padded experts that are {width} wide; on a CPU, set rollout.engine=torch")
+            raise ValueError(f"on a CPU, vLLM pads experts of intermediate size {width}; set rollout.engine=torch")
         yield
         kernel = layer.quant_method.moe_kernel.fused_experts
         kernel.process_weights_after_loading(layer)

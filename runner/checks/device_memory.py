@@ -31,9 +31,9 @@ def device_needs(plan: Plan, config: Config, files: ModelFiles) -> list[MemoryNe
 
 
 def device_memory_errors(plan: Plan, config: Config, is_training: bool) -> list[str]:
-    """Returns the memory errors with which the job would fail on its nodes.
+    """Returns an error if the generation engine would not fit in a device's memory.
 
-    These errors can be predicted only if `resources.device_memory` is set.
+    This is checked only if `resources.device_memory` is set.
     """
     megabytes = plan.job.resources.device_memory if plan.platform.is_accelerator else None
     error = megabytes and engine_memory_error(config, plan.placement, megabytes * 2**20, is_training)

@@ -2,8 +2,8 @@
 
 First, each truth is written into a response, extracted again, and compared with the original as text. This decides
 nearly every row, and doesn't need math-verify. A truth is called "unsure" if the extracted text differs. It is called a
-"formula" if the text is the same and the truth is not a whole number. A real grading worker then grades the unsure
-truths and a sample of the formulas.
+"formula" if the text is the same and the truth is not a whole number. A real grading worker then grades up to
+`MAX_UNSURE_GRADED` unsure truths and a sample of the formulas.
 """
 
 import asyncio
@@ -33,8 +33,8 @@ The reason is that each replacement worker takes seconds to start.
 def check_math_truths(config: RewardConfig, key: str, sources: Sequence[SourceRows], may_refuse: bool) -> Findings:
     """Grades each ground truth in `sources` against itself, with the `math` reward at the config key `key`.
 
-    Truths that don't match get a warning. If `may_refuse` is true and most of a source's truths don't match, the
-    warning becomes an error.
+    Truths that don't match get a warning. The warning becomes an error if `may_refuse` is true and the source
+    `is_mostly_unmatched`.
     """
     kwargs, findings = functions_by_key(config)[key].kwargs, Findings()
     options = MathOptions.from_kwargs(kwargs, key)
@@ -43,7 +43,7 @@ def check_math_truths(config: RewardConfig, key: str, sources: Sequence[SourceRo
     graded = asyncio.run(_grade_in_worker(config, key, options, surveys)) if config.trial and has_math_verify else None
     for index, survey in enumerate(surveys):
         rows = survey.rows
-        unsure = {row: "is not read back as it is written" for same in survey.unsure for row in same}
+        unsure = {row: "changes when extracted from a response" for same in survey.unsure for row in same}
         certain = survey.problems | (graded[index] if graded else {})
         problems = certain if graded else certain | unsure
         if problems:
@@ -51,7 +51,7 @@ def check_math_truths(config: RewardConfig, key: str, sources: Sequence[SourceRo
         matched = len(rows.truths) - len(problems) - survey.skipped
         line = f"{rows.title}: math; the ground truth matches itself in {matched:,} of {count_rows(len(rows.truths))}"
         if survey.skipped:
-            line += f", and {survey.skipped:,} were left out of the sample"
+            line += f", and {survey.skipped:,} were not checked"
         if (survey.formulas or unsure) and not has_math_verify:
             line += " (compared as text only, since math-verify is not installed here)"
         findings.lines.append(line)
@@ -92,7 +92,7 @@ async def _unmatched_rows(worker: TrialWorker, options: MathOptions, survey: Sur
     failed = [same[0] in problems for same in survey.unsure if same[0] in graded]
     if 2 * sum(failed) > len(failed):
         ungraded = (row for same in survey.unsure if same[0] not in graded for row in same)
-        problems |= dict.fromkeys(ungraded, "is not read back as it is written")
+        problems |= dict.fromkeys(ungraded, "changes when extracted from a response")
     return problems
 
 

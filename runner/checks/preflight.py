@@ -76,10 +76,10 @@ class PreflightResult:
     engine: EngineSpec
     """The generation engine. With `rollout.engine: auto`, the choice depends on the model."""
     paths: list[str]
-    """The lines that say whether each model runs on the packed path or on the general path."""
+    """The lines of output that say whether each model runs on the packed path or on the general path."""
     path_warnings: list[str]
     packages: Path | None = None
-    """The folder of the job's requirements, once they are installed."""
+    """The folder in which the job's `requirements` are installed, or None if they are not installed."""
     token_files: Sequence[Path] = ()
     """The entries of the token cache that hold the plan's data."""
     rewards: Findings = field(default_factory=Findings)
@@ -378,7 +378,7 @@ def _algorithm_key(options: AlgorithmConfig) -> tuple[object, ...]:
 
 
 def _hub_models(config: Config) -> set[str]:
-    """Returns the config sections whose models can be downloaded from the hub."""
+    """Returns the config sections, such as `model`, that name a hub model. The set is empty if the hub is offline."""
     return {key for key, path in config.model_paths.items() if not Path(path).is_absolute() and not is_hub_offline()}
 
 
@@ -400,7 +400,7 @@ def _data_context(plan: Plan, restart: bool) -> DataContext:
     folder = cache_folder(plan.job) / "tokens"
     if restart:
         return DataContext(cache_folder=folder)
-    # A new run has no record yet. A damaged record is not an error here either, because `--restart` replaces it.
+    # Reading `run.json` may fail: a new run has none yet, and `--restart` replaces one that is unreadable.
     with contextlib.suppress(BadInput):
         record = plan.run.read_record()
         return DataContext(run_date(record), folder, refuse_damage="date" in record)

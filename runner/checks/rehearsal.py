@@ -40,7 +40,7 @@ class Rehearsal:
     """Runs a check and caches its result under the given key. All points of a sweep share the cache."""
 
     def run(self, sources: Sequence[SourceRows]) -> Findings:
-        """Returns what the trials showed, or raises BadInput if a reward is certain to fail or to be wrong."""
+        """Returns what the trials showed, or raises BadInput if a reward is certain to fail or to give wrong scores."""
         by_key: dict[str, list[SourceRows]] = {}
         for rows in sources if _calls_reward(self.plan.config) else ():
             for key in grading_keys(self.plan.config.reward, rows.source):

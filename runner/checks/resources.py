@@ -58,7 +58,7 @@ def _check_fit(plan: Plan) -> None:
     if resources.memory_per_device and plan.megabytes_per_node > total:
         shortages.append(f"{plan.megabytes_per_node}M of memory (found {total}M)")
     if shortages:
-        reason = "--local runs it here" if has_slurm() else "there is no sbatch here"
+        reason = "it would run here, " + ("because of --local" if has_slurm() else "because there is no sbatch")
         raise BadInput(
             f"resources: the job doesn't fit this machine ({reason}): it asks for {' and '.join(shortages)}. Submit it "
             "on a cluster's login node, see its script with --dry-run, lower `resources`, or try jobs/quickstart.yaml"

@@ -70,7 +70,7 @@ class _RowTrial:
 def try_reward(
     plan: Plan, code: UserCode, software: Software, key: str, sources: Sequence[SourceRows], reach: Reach
 ) -> Findings:
-    """Tries the snapshot's copy of the function at the config key `key` on the sample rows of each source."""
+    """Tries the reward function at the config key `key` on each source's sample rows, from a snapshot of the code."""
     findings = Findings()
     with temporary_snapshot(plan, code, software) as (config, snapshot), tempfile.TemporaryDirectory() as empty:
         # On the node, a reward's working directory is the run's folder, which holds none of the user's files. An empty
@@ -107,7 +107,7 @@ async def _run_trials(worker: TrialWorker, sources: Sequence[SourceRows]) -> lis
 
 
 def _require_packages(key: str, trials: Sequence[Sequence[_RowTrial]]) -> None:
-    """Raises MissingPackage if all the calls for any one source failed to import a package.
+    """Raises MissingPackage if there is a source on which every call failed to import a package.
 
     The nodes may still have the package, so `temporary_snapshot` decides whether this error refuses the job.
     """
@@ -197,7 +197,7 @@ class _Assessor:
         return any(f"name '{name}' is not defined" in evidence.summary for name in names)
 
     def _is_bug(self, evidence: Evidence, trial: _RowTrial) -> bool:
-        """Returns whether the user's own code misuses the row. Such a bug raises the same error for every response."""
+        """Returns whether the error is a bug in the user's code. It must be the same for both made-up responses."""
         is_constant = all((other := _evidence(item)) and other.summary == evidence.summary for item in trial.outcomes)
         if not is_constant or evidence.kind not in _CODE_ERRORS:
             return False
