@@ -31,7 +31,7 @@ def general_path_error(policy: GeneralPolicy) -> str | None:
 
 
 def _probe(policy: GeneralPolicy, seed: int) -> Any:
-    """Returns two random sequences that have the same prefix."""
+    """Returns two random sequences that have the same first `PREFIX_TOKENS` tokens."""
     vocabulary = policy.lm.get_input_embeddings().weight.shape[0]
     pair = np.random.default_rng(seed).integers(0, vocabulary, (2, PROBE_TOKENS), dtype=np.int32)
     pair[1, :PREFIX_TOKENS] = pair[0, :PREFIX_TOKENS]
@@ -42,8 +42,7 @@ def _probe(policy: GeneralPolicy, seed: int) -> Any:
 def _change_from_later_tokens(policy: GeneralPolicy, seed: int) -> float:
     mask = np.isin(np.arange(PROBE_TOKENS), range(1, PREFIX_TOKENS + 1))
     first, second = (policy.probe(sequence, mask).double() for sequence in _probe(policy, seed))
-    # A model bans a token by giving it a hugely negative logit. Such logits would dominate the norm, so they are left
-    # out.
+    # Some models ban a token with a hugely negative logit. Such logits would dominate the norm, so they are left out.
     is_used = first > -1e4
     return float((first - second)[is_used].norm() / first[is_used].norm().clamp(min=1e-12))
 

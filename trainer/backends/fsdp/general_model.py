@@ -1,7 +1,7 @@
 """The module that FSDP wraps on the general path: it runs one sequence at a time through the model's own forward pass.
 
-FSDP all-gathers every layer once for each sequence. All ranks must run the same number of all-gathers, so every
-micro-batch has exactly one sequence.
+Every micro-batch has exactly one sequence. Each sequence needs its own forward pass, with FSDP's all-gathers, so ranks
+with different numbers of sequences would run different numbers of collectives.
 """
 
 import functools

@@ -53,12 +53,12 @@ class LayeredModel(nn.Module):
     def recompute_activations(self, count: int) -> None:
         """Turns on gradient checkpointing for the first `count` layers.
 
-        The first layers are chosen because the backward pass reaches them last. By then it has freed the activations
-        that the later layers kept.
+        The first layers are chosen because the backward pass recomputes them last. By then it has freed the later
+        layers' activations, so the recomputed activations fit in that memory.
         """
         raise NotImplementedError
 
 
 def _parameter_uses(module: nn.Module) -> Counter[int]:
-    """Returns the number of names that each parameter has within the module, by the parameter's id."""
+    """Maps each parameter's id to the number of its names in the module. A tied weight has more than one."""
     return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))

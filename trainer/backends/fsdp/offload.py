@@ -40,7 +40,10 @@ class Offloader:
 
     @contextlib.contextmanager
     def onloaded(self, tensor: Tensor) -> Iterator[None]:
-        """Brings one tensor back to the device for the `with` block. Use this if there is no room for all of them."""
+        """Brings one tensor back to the device, so that the `with` block can read it.
+
+        Use this if there is no room for all the tensors. Changes to an offloaded tensor are lost when the block ends.
+        """
         storage = _storage(tensor)
         was_offloaded = storage in self._host_copies and self._fetch(storage)
         try:

@@ -69,9 +69,10 @@ class PackedPolicy(LayeredModel):
     ) -> tuple[Tensor, ...]:
         """Returns the log-probs [sampled] and entropies [sampled] of the tokens whose mask is set.
 
-        The mask of a sequence's first token is never set. With `extra_ids`, which holds k ids for each sampled token, a
-        third result [sampled, k] has the log-probs of those ids at the same positions. `images` has the images of each
-        sequence. If `routers` measures the experts' balance, the results of `Routers.end` come last.
+        The mask of a sequence's first token is never set. `images` has the images of each sequence.
+
+        `extra_ids` holds k more token ids to score at each sampled position. If it is given, their log-probs
+        [sampled, k] are a third result. With a balancing loss, the results of `routers.end` come last.
         """
         sampled = np.flatnonzero(np.concatenate(masks)).astype(np.int32)
         output = self.lm.get_output_embeddings()

@@ -23,10 +23,10 @@ from trainer.backends.hf.causal_lm import Attend
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.03}
 """The limit, by dtype, on the relative error of a layer's output and on the gap between log-probs."""
 GROUP_TOKENS = 16
-"""The number of tokens whose errors are judged together.
+"""The number of tokens in a group. A group fails the check only if most of its tokens are wrong.
 
-A bug affects every token of a group, while a router that picks a different expert because of rounding affects a single
-token. Judging whole groups tells the two apart.
+A packing bug affects every token of a group. Rounding can make a router pick a different expert, but that affects only
+single tokens, and must not fail the check.
 """
 SHORT_TOKENS = 4
 LONG_TOKENS_ON_CPU, LONG_TOKENS_ON_ACCELERATOR = 256, 8192
@@ -60,8 +60,8 @@ def packing_error(policy: PackedPolicy, max_sequence_tokens: int) -> str | None:
         return str(error)
     if not long.has_same_windows:
         return (
-            f"it has a window of fewer than {length} tokens, which its layers don't pass to the attention function. "
-            "On packed rows, its outputs would differ from those of its own forward pass"
+            f"its attention has a window of fewer than {length} tokens, but its layers don't pass that window to the "
+            "attention function. On packed rows, its outputs would differ from those of its own forward pass"
         )
     if not long.layer_error <= tolerance:
         return f"when packed, its layers' outputs differ from those of its own forward pass by {long.layer_error:.1%}"
@@ -94,7 +94,7 @@ def compare_with_own_forward(policy: PackedPolicy, sequences: int, length: int) 
         reference = expected.popleft().to(output.device)
         difference = output.reshape(reference.shape).float() - reference.float()
         relative = difference.norm(dim=-1) / reference.float().norm(dim=-1).clamp(min=1e-12)
-        # Each group is one position of many sequences, or neighbouring positions of one sequence.
+        # A group is the same position in all the short sequences, or neighbouring positions in the one long sequence.
         by_position = relative.cpu().transpose(0, 1).flatten().flip(0)
         errors.extend(group.quantile(0.25, interpolation="lower") for group in by_position.split(GROUP_TOKENS))
         return reference.reshape(output.shape)

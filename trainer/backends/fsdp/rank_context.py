@@ -15,7 +15,7 @@ from trainer.distributed.rendezvous import Rendezvous
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
 """The timeout of collectives.
 
-It is long so that the supervisor detects a hang before PyTorch does, because the supervisor saves stack dumps.
+It is long so that the supervisor detects a hang first. Unlike PyTorch's timeout, the supervisor saves stack dumps.
 """
 
 

@@ -35,8 +35,8 @@ class Routers:
         self.keys: list[bytes] = []
         """For each sequence, the experts that were recorded for its prompt's tokens, as bytes.
 
-        `SharedPrefixes` lets sequences with the same prompt share one computation of that prompt. It also requires
-        their keys to be equal, because the same tokens give different outputs with different experts.
+        `SharedPrefixes` computes a prompt once for several sequences only if these keys are equal too, because the
+        same tokens give different outputs with different experts.
         """
         self._replays, self._device = options.router_replay, device
         self._recorded: Tensor | None = None
@@ -64,7 +64,8 @@ class Routers:
     def begin(self, select: Callable[[Tensor], Tensor], padding: int = 0) -> None:
         """Starts a forward pass.
 
-        The row is first extended by `padding` tokens. `select` then picks from it the tokens that this rank computes.
+        The row of recorded choices is first padded by `padding` tokens. `select` then picks from that row the tokens
+        that this rank computes.
         """
         self._outputs, self._choices = [] if self.measures_balance else None, None
         if self._recorded is not None:

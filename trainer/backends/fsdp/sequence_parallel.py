@@ -129,7 +129,8 @@ class Ulysses:
         # The outputs of rank r are output_indices[bounds[r] : bounds[r + 1]].
         bounds = np.searchsorted(output_indices, len(hidden) * np.arange(size + 1))
         local = slice(bounds[rank], bounds[rank + 1])
-        # A rank with no outputs runs the head too, or its backward pass would miss the layers' collectives.
+        # A rank with no outputs must still run the head. Otherwise it would have no backward pass through the layers,
+        # and would miss their collectives.
         local_indices = as_indices(output_indices[local] - rank * len(hidden), self.device)
         outputs = head(hidden[local_indices], *(tensor[local] for tensor in inputs))
         outputs = (*outputs, *(routers.end(local_indices) if routers else ()))

@@ -25,7 +25,7 @@ from trainer.backends.hf.loading import language_model
 from trainer.backends.hf.moe import experts_in, has_separate_experts
 from trainer.backends.hf.stored_experts import unread_experts
 
-# DTensor warns on every rank that a gather over two dimensions of a mesh takes two collectives.
+# This silences DTensor's warning, on every rank, that a gather over two dimensions of a mesh takes two collectives.
 logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
 
 ReadSlice = Callable[[tuple[slice, ...]], Tensor]
@@ -36,8 +36,8 @@ def shard_model(
 ) -> None:
     """Shards the model layer by layer. Trainable parameters become fp32, and the others `dtype`.
 
-    Set `has_unused_tower` if a vision tower is trained. A rank whose micro-batch has no images leaves the tower unused,
-    so the tower's parameters must be given zero gradients there.
+    `has_unused_tower` means that a trained vision tower may go unused, as it does in a micro-batch without images. The
+    tower's parameters then get zero gradients. Set it whenever the tower is trained.
     """
     is_general, layers = isinstance(policy, GeneralPolicy), policy.separable_layers()
     sources = _take_weights(policy.lm, layers, dtype) if isinstance(policy, PackedPolicy) else {}
@@ -168,9 +168,8 @@ def full_tensor(tensor: Tensor) -> Tensor:
 def own_experts(stacked: Tensor, rank: int, lanes: int, expert_parallel: int) -> Tensor:
     """Returns the part of a layer's experts that this rank sends to a sampler.
 
-    The experts are divided into `lanes` parts, and `lanes` neighbouring ranks each send one part.
-
-    If the learner's expert parallelism divides the experts into the same parts, each rank gathers only its own part.
+    The experts are divided into `lanes` parts, one for each device of the sampler. This rank sends part `rank % lanes`.
+    If `lanes` equals `expert_parallel`, the rank gathers only that part. Otherwise it first gathers all the experts.
     """
     if lanes != expert_parallel:
         return full_tensor(stacked).chunk(lanes)[rank % lanes]

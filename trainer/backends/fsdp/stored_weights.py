@@ -27,7 +27,7 @@ from trainer.system.stop import Heartbeat
 
 @dataclass(frozen=True)
 class StoredWeights:
-    """Weights on disk. The samplers get the same tensors, in the same dtypes, as a learner would send them."""
+    """Weights on disk. The samplers get the same tensors, in the same dtypes, as they would get from a learner."""
 
     config: Config
     checkpoint: Path | None

@@ -1,8 +1,8 @@
 """Runs the gated delta net layers of Qwen3-Next and Qwen3.5 on packed rows.
 
 Such a layer mixes tokens twice: in a short causal convolution, and in a recurrence. transformers would carry the state
-of both from one packed sequence into the next. So on a packed row, the layer runs only its projections and its norm
-itself. A function that the caller supplies does the mixing. Packed attention works in the same way.
+of both from one packed sequence into the next. So on a packed row, the caller supplies a function that does the mixing,
+as it does for attention. The layer keeps only its own projections and its norm.
 """
 
 from collections.abc import Callable, Hashable, Sequence

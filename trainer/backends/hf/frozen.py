@@ -1,4 +1,4 @@
-"""Sets aside the weights that training never uses, so that an export can include them.
+"""Sets aside the weights that training never changes, so that an export can include them.
 
 These weights are a model's vision and audio towers (its encoders), and any stored tensors that transformers skips when
 it loads the model. The weights stay in host memory under the names that they have in the model's files.
@@ -14,7 +14,7 @@ from trainer.models.files import ModelFiles
 from trainer.models.tensor_names import is_skipped, is_vision, language_model_name
 
 IMAGE_PLACEHOLDER = -1
-"""The token id that marks an image's tokens for a loaded model. It is negative, so no policy can sample it."""
+"""The `image_token_id` that a loaded model gets in place of its own. It is negative, so no policy can sample it."""
 _PLACEHOLDERS = {"image_token_id": IMAGE_PLACEHOLDER, "video_token_id": -2, "audio_token_id": -3}
 
 
@@ -23,7 +23,7 @@ def take_towers(lm: Any, language_model: nn.Module, keep_vision: bool = False) -
 
     The towers' modules stay in the model without their weights, and raise an error if they are run. FSDP, the optimizer
     and the samplers therefore see only the text model's weights, under the names that those weights have in the whole
-    model. With `keep_vision`, the vision tower's weights stay in the model, and are still returned.
+    model. With `keep_vision`, the vision tower's weights are returned too, but are not taken out of the model.
     """
     heads = (lm.get_output_embeddings(), getattr(lm, "score", None))
     kept = {module for part in (language_model, *heads) if part is not None for module in part.modules()}
@@ -53,7 +53,7 @@ def with_stored_names(lm: Any, weights: dict[str, Tensor], files: ModelFiles) ->
 
 
 def ignore_placeholders(config: Any) -> None:
-    """Turns the placeholder tokens of images and audio into ordinary tokens, since a policy may sample them.
+    """Turns the placeholder tokens of images, video and audio into ordinary tokens, since a policy may sample them.
 
     This is done by setting the config's placeholder ids to negative numbers. Otherwise Gemma 4's own forward pass would
     replace a sampled placeholder by padding.

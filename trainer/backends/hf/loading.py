@@ -105,8 +105,8 @@ def auto_class(config: Any, trust_remote_code: bool) -> Any:
 def cast_constants(lm: Any, dtype: torch.dtype) -> None:
     """Casts each non-persistent buffer to the dtype that it would have if the model had been loaded in `dtype`.
 
-    That is not always `dtype` itself. A table of positions gets `dtype`, for example, but rotary frequencies stay in
-    fp32.
+    That is not always `dtype` itself. For example, a table of position embeddings gets `dtype`, but rotary frequencies
+    stay in fp32.
     """
     with torch.device("meta"):
         twin = dict(type(lm)._from_config(copy.deepcopy(lm.config), dtype=dtype).named_buffers())
@@ -193,5 +193,5 @@ def has_towers(lm: Any) -> bool:
 
 
 def _without_head(lm: Any) -> Any:
-    # `base_model` is the whole model, head included, if the class has a wrong `base_model_prefix`, as Llama 4's has.
+    # Some classes, such as Llama 4's, have a wrong `base_model_prefix`. Their `base_model` then includes the head.
     return getattr(lm, "model", lm) if lm.base_model is lm and hasattr(lm, "lm_head") else lm.base_model

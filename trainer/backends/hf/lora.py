@@ -60,7 +60,7 @@ def sent_weights(lm: nn.Module) -> dict[str, Tensor]:
 
 @contextlib.contextmanager
 def adapter_off(lm: nn.Module) -> Iterator[None]:
-    """Disables the adapter inside the block, so that the model computes as its base model."""
+    """Disables the adapter inside the block, so that the model gives the base model's outputs."""
     from peft.tuners.lora import LoraLayer
 
     layers = [module for module in lm.modules() if isinstance(module, LoraLayer)]

@@ -73,7 +73,7 @@ class ExpertLoad:
         self._counts[index].index_add_(0, choices, torch.ones_like(choices, dtype=torch.int32))
 
     def metrics(self) -> dict[str, float]:
-        """Returns the load metrics since `clear`, over all ranks.
+        """Returns the load metrics of the tokens that all ranks have counted since `clear`.
 
         Every rank must call this, but only rank 0 gets the metrics.
         """
