@@ -199,8 +199,8 @@ async def evaluate(config: Config, checkpoint: Checkpoint | None, cluster: Clust
         require_compatible_model(config.model, checkpoint.weights_path)
     run = owning_run(checkpoint.path) if checkpoint else None
     context = DataContext.of(run) if run else DataContext()
-    # Episodes store their images in a temporary folder. If they can have images, the folder is made in the working
-    # directory, because other nodes may not see this node's /tmp.
+    # Episodes store their images in a temporary folder. If an episode can produce images, that folder is made in the
+    # working directory, because other nodes may not see this node's /tmp.
     has_images = config.model.vision and (config.episode.has_tools or config.episode.program)
     with tempfile.TemporaryDirectory(prefix=".images-", dir="." if has_images else None) as images:
         opening = _open_evaluator(config, context, cluster, Heartbeat(None), stop, Path(images).absolute())
@@ -247,8 +247,8 @@ async def _open_evaluator(
         await _serve_judge(stack, judge, grader)
 
         async def load(weights: Weights) -> None:
-            # Weights without a folder are the starting model. They need no loading: the learner starts with them, and
-            # an evaluation always scores the starting model before it loads any checkpoint.
+            # If `weights.folder` is None, the weights are the starting model's. The learner still holds those, because
+            # an evaluation that includes the starting model scores it before any checkpoint.
             if engines and weights.folder:
                 await stop.cancel_on_stop(engines.load(weights.folder))
 

@@ -10,7 +10,10 @@ from trainer.run.folder import RunFolder
 
 
 def critic_files(checkpoint: Checkpoint) -> Path:
-    """Returns the folder of the model that the critic started from, or raises `BadInput` if there is no critic."""
+    """Returns the folder with the critic's config and tokenizer, or raises `BadInput` if there is no critic.
+
+    That folder is `critic.path` if it is set, and otherwise the checkpoint's copy of the policy's files.
+    """
     weights = checkpoint.weights_path
     if weights is None or not (weights / CRITIC).is_dir():
         raise BadInput(f"--critic: {checkpoint.path} has no critic")

@@ -23,7 +23,7 @@ def named_images(files: Iterable[Path]) -> set[str]:
 
 
 def prune_images(run: RunFolder) -> None:
-    """Deletes each image unless a checkpoint or a logged response refers to it. Call this right after a save."""
+    """Deletes the old images that no checkpoint or logged response refers to. Call this right after a save."""
     if not (images := list_folder(run.images)):
         return
     logs = [file for folder in (ROLLOUTS, VALIDATION) for file in list_folder(run.path / folder)]

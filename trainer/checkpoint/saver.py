@@ -2,8 +2,8 @@
 
 When a run is asked to stop, there may be too little time to write new weights. So the saver keeps a fallback in memory:
 the last `TrainState` that matched the weights on disk. That state is copied just before training changes the weights,
-so it includes the next batch, which a resumed run then need not generate again. At a stop, the saver first commits the
-fallback, as a small checkpoint that refers to the weights on disk.
+so it includes the batch that was about to be trained on, and a resumed run need not generate that batch again. At a
+stop, the saver first commits the fallback, as a small checkpoint that refers to the weights on disk.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Finds the checkpoints that a selection names. A selection is the `10,20`, `best` or `all` after `RUN:`."""
+"""Finds the checkpoints that a selection names. A selection is the part after the colon in `RUN:10,20` or `RUN:all`."""
 
 import logging
 from collections.abc import Mapping
@@ -37,8 +37,8 @@ class Weights:
     def name(self) -> str:
         """The name of the folder in `evals/` that holds the results for these weights.
 
-        The name is that of the step. Weights that were saved in the middle of a step keep their checkpoint's full name,
-        which ends in a serial number.
+        The folder is named after the step. For weights that were saved in mid-step, it has their checkpoint's full
+        name, which ends in a serial number.
         """
         is_mid_step = self.folder and self.folder.name.startswith(f"{step_name(self.step)}-")
         return self.folder.name if self.folder and is_mid_step else step_name(self.step)

@@ -68,7 +68,7 @@ class AdapterUpdate:
     def finish(self) -> list[str]:
         """Installs the adapter if it is complete, and returns the names of the weights that did not arrive.
 
-        Raises `ValueError` if vLLM has no place for one of the weights, because vLLM would silently skip that weight.
+        Raises `ValueError` if one of the weights has no buffer in vLLM, because vLLM would silently skip it.
         """
         expected = {name.replace("lora_A", f"lora_{half}") for name in self._lora_a_buffers() for half in "AB"}
         arrived = {renamed(self._model, name) for name in self._weights}
@@ -79,8 +79,8 @@ class AdapterUpdate:
             )
         if missing := sorted(expected - arrived):
             return missing
-        # The adapter goes through a folder, because no other way to load it works in all versions of vLLM. vLLM keeps a
-        # copy, so the folder can be deleted.
+        # The adapter is loaded from a temporary folder, because no other way works in all versions of vLLM. vLLM keeps
+        # a copy, so the folder can be deleted.
         with tempfile.TemporaryDirectory() as folder:
             write_adapter(Path(folder), self._adapter, self._weights)
             self._worker.remove_lora(ADAPTER_ID)

@@ -1,6 +1,7 @@
 """Chooses the engine arguments that make vLLM build the same model as the learner.
 
-That model is unquantized, has the LoRA adapter if there is one, and has no unused vision or audio tower.
+Quantized weights are dequantized, LoRA is enabled if the run has an adapter, and unused vision or audio towers are left
+out.
 """
 
 import functools

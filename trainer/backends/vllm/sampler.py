@@ -1,4 +1,4 @@
-"""The `Sampler` on vLLM's `AsyncLLM`."""
+"""Implements `Sampler` with vLLM's `AsyncLLM`."""
 
 import asyncio
 import contextlib
@@ -246,8 +246,8 @@ class VllmSampler:
         finish = None if result.finish_reason == "abort" else result.finish_reason
         experts = None
         if self._returns_experts and token_ids:
-            # The last token has no experts, because it never went through the model. The caller already has the experts
-            # of the first `recorded_experts` tokens.
+            # The last token was routed to no experts, because it never went through the model. The caller already has
+            # the routing of the first `recorded_experts` tokens.
             count = len(request.token_ids) + len(token_ids) - 1 - request.recorded_experts
             if result.routed_experts is None or len(result.routed_experts) < count:
                 raise RuntimeError("vLLM did not return the experts of every token")
@@ -262,7 +262,7 @@ class VllmSampler:
         return (
             f"Each vLLM replica has max_num_seqs={scheduler.max_num_seqs}, "
             f"max_num_batched_tokens={scheduler.max_num_batched_tokens} and a KV cache of {tokens:,} tokens, "
-            f"which is {tokens // longest:,} sequences of the full {longest:,}."
+            f"which is {tokens // longest:,} sequences at the maximum length ({longest:,} tokens)."
         )
 
     async def interrupt(self) -> None:

@@ -18,7 +18,7 @@ class Update(Protocol):
     """One weight update in progress, inside a vLLM worker."""
 
     def load(self, weights: Weights) -> None:
-        """Loads some complete tensors, which have their Hugging Face names."""
+        """Loads some of the update's tensors. Each is a whole tensor, under its Hugging Face name."""
 
     def finish(self) -> list[str]:
         """Makes the model ready to run. Returns the names of the weights that did not arrive."""
@@ -61,7 +61,7 @@ class ModelUpdate:
             self._loaded |= set(self._model.load_weights(as_in_files(self._model_type, others)))
 
     def _copy_experts(self, name: str, stacked: torch.Tensor) -> bool:
-        """Copies this worker's part of a stack of experts straight into its parameter. Returns whether it could."""
+        """Copies this worker's part of a stack of experts straight into its parameter. Returns whether it did."""
         parameter = (
             self._experts.get(parameter_name(self._model, self._model_type, name)) if stacked.ndim == 3 else None
         )

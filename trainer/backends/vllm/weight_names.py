@@ -15,7 +15,7 @@ _EXPERT_PARAMETERS = {"gate_up_proj": "w13_weight", "down_proj": "w2_weight"}
 
 
 def as_in_files(model_type: str, weights: Weights) -> Iterator[tuple[str, Tensor]]:
-    """Gives the weights the names and layout of the model's files, which every version of vLLM reads.
+    """Yields the weights as they are named and laid out in the model's files, since every vLLM version reads that.
 
     Most files have one matrix for each expert and projection, and transformers stacks those matrices when it loads
     them. So this function splits the stacks again.
@@ -54,7 +54,7 @@ def worker_experts(name: str, stacked: Tensor, parameter: Tensor, rank: int, wor
 def parameter_name(model: Any, model_type: str, name: str) -> str:
     """Converts the name of a learner's weight to the key of its vLLM parameter in `parameters_by_name`.
 
-    If vLLM fuses the weight with others, no parameter has the returned name.
+    If vLLM fuses the weight with others, as it does `q_proj`, the returned name matches no parameter.
     """
     name = _name_in_files(model_type, name)
     if match := _STACKED_EXPERTS.fullmatch(name):
