@@ -53,7 +53,7 @@ class PromptSet:
     """The prompts, in the order of the files."""
     report: DataReport
     rows_by_file: Sequence[int]
-    """The number of rows in each of the files."""
+    """The number of rows that were read from each file, including those that were later dropped."""
 
     def find(self, row: int) -> Prompt | None:
         """Returns a row's prompt, or None if the set has no such row.
@@ -65,7 +65,7 @@ class PromptSet:
         return next((prompt for prompt in self.prompts[index : index + 1] if prompt.row == row), None)
 
     def by_source(self, groups: Sequence[Group]) -> dict[str, list[Group]]:
-        """Sorts groups by the `data_source` of their rows. The result is empty if the data has only one source."""
+        """Splits groups by the `data_source` of their rows. The result is empty if the data has only one source."""
         found: dict[str, list[Group]] = {source: [] for source in self.report.sources}
         for group in groups:
             if prompt := self.find(group.row):
@@ -73,7 +73,7 @@ class PromptSet:
         return found if len(found) > 1 else {}
 
     def stream(self, data: DataConfig, seed: int) -> PromptStream:
-        """Returns the order in which these training prompts are used."""
+        """Returns the stream that yields these prompts in training order."""
         return PromptStream(self.prompts, seed, data.shuffle, _mixture(data, self.rows_by_file))
 
 
@@ -293,10 +293,9 @@ def _with_tools(rows: Sequence[Example], tools: Mapping[str, ToolSpec], key: str
 def _without_enormous(
     examples: Sequence[Example], tokenizing: Tokenizing, limit: int, drop_long: bool
 ) -> list[Example]:
-    """Returns the examples without those whose prompts are so far over `limit` that they are not even tokenized.
+    """Removes the prompts that have far too many characters to fit in `limit` tokens, to avoid tokenizing them.
 
-    Such a prompt is dropped with a warning if `drop_long` is set and some other prompt remains. Otherwise it is an
-    error.
+    Such a prompt causes a warning if `drop_long` is set and some other prompt remains. Otherwise it is an error.
     """
     kept, errors = [], []
     for example in examples:

@@ -19,7 +19,7 @@ from trainer.images.processor import ImageProcessor
 
 Schemas = list[dict[str, Any]]
 CallHeader = tuple[str, str]
-"""The name of the tool that a call is for, and the call's ID. Some templates repeat them in the result."""
+"""A tool call's tool name and ID. Some templates repeat them in the message that holds the call's result."""
 
 # Made-up chats and tools for probing a template. To test whether a template writes a message or a tool, `_PROBE` is put
 # into it and then looked for in the rendered text.
@@ -31,7 +31,7 @@ _TOOLS = [{"type": "function", "function": {"name": _PROBE, "description": "b", 
 
 
 class MultiTurnTemplate:
-    """A chat template for multi-turn episodes, with fallbacks where it doesn't support tools or a role."""
+    """Wraps a chat template for multi-turn episodes, with fallbacks for templates that lack tools or a role."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class MultiTurnTemplate:
         self._has_tool_role = self.writes_role("tool")
         result = {"role": "tool", "content": _PROBE}
         self.writes_results_of_calls = _PROBE in self._after_calls([("look_up", _CALL_ID)], [result])
-        """Whether the template writes tool results after a turn with tool calls, following that turn's end token."""
+        """Whether the template closes a turn of tool calls with an end token, and then writes the tool results."""
         if not self.writes_role("user"):
             raise BadInput("episode: the chat template of model.path writes no message after the model's first turn")
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
@@ -66,7 +66,7 @@ class MultiTurnTemplate:
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
     def writes_role(self, role: str) -> bool:
-        """Whether the template writes a message of this role after a turn of the model."""
+        """Whether the template renders a message of this role when it follows an assistant turn."""
         return _PROBE in self._after_turn([{"role": role, "content": _PROBE}])
 
     def template_tools(self, tools: Schemas) -> Schemas | None:
@@ -103,7 +103,7 @@ class MultiTurnTemplate:
         """Returns the messages in a form that this template can render.
 
         Tool calls and tool results are rewritten as plain text if the template would leave them out. Special tokens are
-        escaped in all but system and assistant messages.
+        escaped, except in system and assistant messages.
         """
         chat: Messages = []
         for previous, message in zip([None, *messages], messages, strict=False):
@@ -166,7 +166,7 @@ class MultiTurnTemplate:
         return self._turn_separator(end_token, text)
 
     def opening_end_token(self, role: str) -> int | None:
-        """Returns the end token that opens a message of this role, or None if no end token opens it.
+        """Returns the first token of a message of this role if it is also an end token, and otherwise None.
 
         Some models, such as GLM, end their turn by writing the token that opens the next message.
         """
@@ -242,7 +242,7 @@ def with_headers(messages: Messages, calls: Sequence[CallHeader]) -> Messages:
 
 
 def call_id(written: str, index: int) -> str:
-    """Returns the ID for a tool call: `written` if it is valid, or else an ID made from the call's index.
+    """Returns the ID that the model wrote for a tool call if it is valid, or else an ID made from the call's index.
 
     A valid ID has exactly nine alphanumeric characters, because Mistral's templates refuse any other ID.
     """

@@ -9,7 +9,7 @@ from trainer.errors import BadInput
 from trainer.image_refs import ImageRef
 
 MAX_ERRORS = 10
-"""The maximum number of errors shown for one file. An error in every row would otherwise flood the output."""
+"""The maximum number of row errors in one report. An error in every row would otherwise flood the output."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -41,9 +41,9 @@ class Table:
 
     rows: Sequence[Record]
     separator: str | None = None
-    """The cell separator of a CSV file, or None for other formats. Every CSV cell is text, including a number."""
+    """The cell separator of a CSV file, or None for other formats. CSV cells are always text, even numeric ones."""
     fills_structs: bool = False
-    """Whether all the structs in a column have the same fields, with null for a missing field, as in Parquet."""
+    """Whether the format pads each struct with nulls for the fields that only other rows have, as Parquet does."""
 
 
 def row_location(row: int, line: int | None) -> str:

@@ -31,7 +31,7 @@ class RoundTrip:
         return f"{text[window]!r} becomes {decoded[window]!r}"
 
     def _comparable(self, text: str) -> str:
-        """Hides harmless changes: applies NFKC, and removes special tokens and the spaces around them."""
+        """Hides harmless changes: applies NFKC, and removes added tokens (except unk) and the spaces around them."""
         return "".join(part.strip() for part in self._special.split(unicodedata.normalize("NFKC", text)))
 
     @functools.cached_property

@@ -17,7 +17,7 @@ _NULLABLE_KEYWORDS = ("default", "const")
 def read_schemas(value: Any) -> Schemas:
     """Returns the tool schemas in a cell, or an empty list if the cell holds something else, such as tool names.
 
-    JSON text is parsed at any of these levels: the whole list, one schema, or a schema's `function` or `parameters`.
+    Any of these may be stored as JSON text: the whole list, one schema, or a schema's `function` or `parameters`.
     """
     value = _parsed(value)
     items = [_parsed(item) for item in value] if isinstance(value, list) else [value]

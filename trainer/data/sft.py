@@ -1,8 +1,8 @@
 """Tokenizes the responses in a row as targets for supervised fine-tuning (SFT).
 
-The tokens are laid out as in a sampled episode. Each assistant turn is rendered as if it were the chat's last, up to
-its end token. The user and tool messages between two turns are rendered by the chat template, and are masked out of the
-loss.
+The tokens are laid out as in a sampled episode. Each assistant turn is rendered as if it were the chat's last message,
+and is cut after its end token. The user and tool messages between two turns are rendered by the chat template, and are
+masked out of the loss.
 """
 
 import functools
@@ -65,8 +65,8 @@ class SftEncoder:
         inputs = chain(["responses", self._options, sorted(self._end_tokens), self._processor is None], chats)
         arrays = tokenizing.run("response", examples, inputs, lambda: self._encode_targets(examples, tokenizing.key))
         targets = {
-            # `lengths` alternates between an assistant turn and the messages after it. So the parts at even indices are
-            # the assistant's, and are trained on.
+            # `lengths` has the token count of each part. Even parts are assistant turns, which are trained on. Odd
+            # parts are the messages between them.
             example: self._target(example, token_ids, np.repeat(np.arange(len(lengths)) % 2 == 0, lengths))
             for example, token_ids, lengths in zip(examples, arrays[::2], arrays[1::2], strict=True)
         }
@@ -169,7 +169,7 @@ class SftEncoder:
         return parts, change
 
     def _turn_and_reply(self, turn: list[int], message: Message, reply: Messages) -> list[list[int]]:
-        """Returns two token lists for a turn in the middle of a chat: the turn itself, and the `reply` after it."""
+        """Returns the tokens of an assistant turn in mid-chat, and those of the user or tool messages in `reply`."""
         between = self._multi_turn.after_messages(turn[-1], reply, call_headers(message))
         # Some templates, such as OLMo 3's, use one end token for a chat's last turn and another for earlier turns. This
         # turn was rendered as the last, so its end token is replaced.

@@ -62,7 +62,7 @@ class TurnRenderer:
             return self._text(chat, message)
         except _StartsDifferently:
             # Some templates rewrite earlier turns once a later one is finished. For example, gpt-oss's template drops
-            # their reasoning. So the turn is rendered again, after as few earlier messages as possible.
+            # their reasoning. So the turn is rendered again, with as few earlier messages as possible.
             return self._text(_shortest_context(chat), message)
 
     def _text(self, chat: Messages, message: Message) -> str:
@@ -92,7 +92,7 @@ class TurnRenderer:
         return self._tags is _GEMMA and bool(message.get("tool_calls"))
 
     def _with_reasoning(self, chat: Messages, message: Message, prefix: str) -> str:
-        """Builds a turn's text by putting the message's own reasoning and content into the template's framing."""
+        """Builds a turn from the message's own reasoning and content, and the template's text around them."""
         opening, closing = self._tags.opening, self._tags.closing
         closed_block = re.compile(rf"({re.escape(opening)}\s*)?{re.escape(closing)}\s*\Z")
         content = self._reasoning_in_content(message)["content"]
@@ -176,7 +176,7 @@ def reasoning_field(message: Message) -> str:
 
 
 def _shortest_context(chat: Messages) -> Messages:
-    """Returns the chat's last user message. If the chat ends with tool results, also returns them and their calls."""
+    """Returns the chat's last user message, followed by the last tool calls and results if the chat ends with them."""
     roles = [message["role"] for message in chat]
     question = [message for message in chat if message["role"] == "user"][-1:]
     if roles[-1] != "tool" or "assistant" not in roles:

@@ -86,7 +86,10 @@ def split_by_rows(prompts: Sequence[Prompt], row_counts: Sequence[int]) -> list[
 
 
 def whole_weights(weights: Sequence[float]) -> list[int]:
-    """Returns the smallest integers in the same ratio as the weights. Each weight is read as an exact decimal."""
+    """Returns the smallest integers in the same ratio as the weights, rounded if their sum would exceed `MAX_CYCLE`.
+
+    Each weight is read as an exact decimal, so 0.1 is 1/10.
+    """
     exact = [Fraction(str(weight)) for weight in weights]
     shares = [weight / sum(exact) for weight in exact]
     length = min(math.lcm(*(share.denominator for share in shares)), MAX_CYCLE)
@@ -99,8 +102,8 @@ def mixture_cycle(counts: Sequence[int]) -> list[tuple[int, int]]:
     Each entry is `(part, number of turns that the part has had earlier in the cycle)`.
 
     At every point in the cycle, each part's number of turns differs from its exact share by less than one. To ensure
-    this, only a part that is below its share may take the next turn. Of those parts, the turn goes to the part that
-    would be the first to fall a whole turn behind.
+    this, only a part that is below its share may take the next turn. Among those parts, the earliest deadline wins: a
+    part's deadline is the point at which it would fall a whole turn behind.
     """
     length, taken, cycle = sum(counts), [0] * len(counts), []
     for elapsed in range(1, length + 1):

@@ -55,7 +55,7 @@ def warn_of_terminal_output(examples: Sequence[Example], where: str) -> None:
 
 
 def warn_of_promoted_integers(examples: Sequence[Example], where: str) -> None:
-    """Warns about whole floats, such as 1.0, among the tool arguments in a Parquet file.
+    """Warns about floats with no fractional part, such as 1.0, among the tool arguments in a Parquet file.
 
     The value may have been the integer 1. Parquet stores it as a float if another row has a fraction in that field.
     """
@@ -80,7 +80,7 @@ def _has_whole_float(value: object) -> bool:
 
 
 def warn_of_literal_escapes(data: DataConfig) -> None:
-    """Warns if `data.prompt_template` or `data.system_prompt` holds an escape sequence that YAML left as it was.
+    """Warns if `data.prompt_template` or `data.system_prompt` holds an escape sequence that YAML did not interpret.
 
     That happens, for example, if the text was in single quotes.
     """
@@ -88,13 +88,13 @@ def warn_of_literal_escapes(data: DataConfig) -> None:
         if match := _LITERAL_ESCAPE.search(text or ""):
             log.warning(
                 "data.%s: the model sees %s exactly as it is written. Escapes are read only between YAML's double "
-                "quotes. An override needs those quotes too, as in 'KEY=\"...\"'.",
+                "quotes. A command-line override needs those quotes too, as in 'KEY=\"...\"'.",
                 *(name, match[0]),
             )
 
 
 def warn_of_placeholders(examples: Sequence[Example], where: str, is_spreadsheet: bool) -> None:
-    """Warns about answers that look like a missing value or a spreadsheet's date. Either may be intentional."""
+    """Warns about answers that look like a missing value, or like text that a spreadsheet turned into a date."""
     missing, dates = [], []
     for example in examples:
         answer = example.responses[-1]["content"] if example.responses else example.ground_truth
@@ -119,7 +119,7 @@ def _listed(rows: Sequence[str]) -> str:
 
 
 def warn_of_unread_images(examples: Sequence[Example], where: str) -> None:
-    """Warns if a file seems meant to have images, but none were found. Call it only for a model with a vision tower."""
+    """Warns if a file seems to have images, but none were read. Call it only for a model with a vision tower."""
     if any(example.images for example in examples):
         return
     cells = (cell for example in examples[:100] for cell in example.extra_info.items())

@@ -26,7 +26,7 @@ _QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)*"')
 def read_csv(
     open_lines: Callable[[], Iterator[str]], spec: ColumnSpec, ignored: ColumnFilter, make_record: MakeRecord
 ) -> Table:
-    """Reads a CSV file. Rows that differ only in the ignored columns share the first such row's Record."""
+    """Reads a CSV file. Rows that differ only in the ignored columns share one Record, that of the first."""
     # The csv module's default limit on a cell, 128 KiB, is too small for long prompts. The module has no limit per
     # reader, so this raises the limit for the whole process.
     csv.field_size_limit(MAX_CELL_CHARACTERS)
@@ -63,16 +63,15 @@ def _is_plain_tsv(header: str, lines: Iterable[str]) -> bool:
 def _find_header(lines: Sequence[str], spec: ColumnSpec) -> tuple[int, str]:
     """Returns the index of the header line, and the separator.
 
-    Each of the first lines is split with each separator. The best pair of line and separator is the one that gives a
-    prompt column and an answer column. Counting separators would not work, because prompts are full of commas and
-    semicolons.
+    Every separator is tried on each of the first lines. The best split is one that yields the names of a prompt column
+    and an answer column. Counting separators would not work, because prompts are full of commas and semicolons.
     """
 
     def rank(candidate: tuple[int, str]) -> tuple[bool, int, bool, int, int]:
         """Returns a sort key for a line and a separator, where higher is better.
 
         The key's items are, in order of priority:
-        1. whether the line has a known column name, and is not inside a multi-line cell;
+        1. whether the line names a prompt or answer column, and is not inside a multi-line cell;
         2. how many of the two columns, prompt and answer, the line names;
         3. whether the line has several cells;
         4. how early the line comes, with blank lines last;

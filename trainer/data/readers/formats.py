@@ -40,7 +40,7 @@ UNSUPPORTED_MAGIC = {
 def read_table(file: str, spec: ColumnSpec, keep_labels: bool, make_record: MakeRecord = Record) -> Table:
     """Reads a local file or a `generated://` data set.
 
-    Rows that differ only in an index or id column share one `Record`, unless `keep_labels` is set.
+    Rows that differ only in a row label (an index or id column) share one `Record`, unless `keep_labels` is set.
     """
     if file.startswith(GENERATED_DATA):
         return generate(file)

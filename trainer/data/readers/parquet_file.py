@@ -19,7 +19,7 @@ MAX_BATCH_ROWS = 2**15
 
 
 def read_parquet(path: Path, ignored: ColumnFilter, make_record: MakeRecord) -> Table:
-    """Reads a Parquet file. Rows that differ only in the ignored columns share the first such row's Record."""
+    """Reads a Parquet file. Rows that differ only in the ignored columns share one Record, that of the first."""
     rows: list[Record] = []
     seen: dict[bytes, Record] = {}
     try:
@@ -73,7 +73,7 @@ def _for_python(array: Any) -> Any:
 
 
 def _serialize(array: Any, column: Column, ignored: ColumnFilter) -> Any:
-    """Returns a binary array whose entries are equal exactly where the values of `array` are equal.
+    """Serializes each value of `array` to bytes. Two values match only if they are equal outside the ignored columns.
 
     Arrow can't hash lists and structs, so rows are compared by these bytes. Each part is prefixed with its length, so
     that no text can be mistaken for the boundary between two parts.
