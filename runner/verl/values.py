@@ -1,7 +1,8 @@
 """Converts the values of verl's keys that can't be copied to Baton's keys as they are.
 
-Each function belongs to a rule in `mapping.py`. Its arguments are the values of the verl keys that the rule lists, in
-that order. If it returns None, the rule sets no key. To "report a difference", it returns an `Approximate`.
+Each public function is the `convert` of a rule, usually in `mapping.py`. Its arguments are the values of the verl keys
+that the rule lists, in that order. If it returns None, the rule sets no key. If Baton will train differently from verl,
+it reports the difference by returning an `Approximate`.
 """
 
 import math
@@ -29,7 +30,7 @@ _KL_ESTIMATORS = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 class RecipePath:
     """A path as the recipe gives it.
 
-    When the config is written, a relative path is rewritten so that it starts from the config's folder.
+    When the config is written, a relative path is rewritten to be relative to the config's folder.
     """
 
     path: str
@@ -103,7 +104,7 @@ def reward_manager(name: str | None) -> Approximate | None:
     if name in (None, "naive", "dapo", "prime"):
         return None
     if name == "batch":
-        return Approximate(None, "Baton passes one group in `solution_strs`, where verl passes the whole batch")
+        return Approximate(None, "Baton passes one group in `solution_strs`, but verl passes the whole batch")
     return Approximate(
         None, "Baton calls the reward function on one response at a time, as verl's `naive` manager does"
     )
@@ -114,7 +115,7 @@ def reward_kwargs(kwargs: dict[str, Any], path: str | None) -> dict[str, Any] | 
 
 
 def wrong_score(paths: Many[str] | None) -> WithNote | None:
-    """Returns -1 as the score of a wrong answer if the name of a training file or its folder has "dapo"."""
+    """Returns -1 as the score of a wrong answer if "dapo" is in the name of a training file or of its folder."""
     if not any("dapo" in "/".join(PurePath(path).parts[-2:]).lower() for path in paths or ()):
         return None
     return WithNote(-1, "the name suggests DAPO's data, on which verl scores a wrong answer -1; for other data, use 0")
@@ -279,9 +280,9 @@ def default_importance_level(
 ) -> str | Approximate | None:
     """Returns `algorithm.importance.level` for an off-policy recipe that doesn't choose one.
 
-    For an off-policy run, Baton's default is token-level importance sampling, while verl's default is none. So the
-    result is normally `off`. The exception is verl's bypass mode, which uses the sampler's log-probs as the old
-    log-probs, and for which `token` is the nearest match. verl's experimental trainers use bypass mode by default.
+    By default, Baton uses token-level importance sampling in an off-policy run, and verl uses none. So the result is
+    normally `off`, to match verl. In verl's bypass mode the result is `token`, the nearest match. That mode uses the
+    sampler's log-probs as the old log-probs, and is the default of verl's experimental trainers.
     """
     is_unset = trainer != "sync" and level is None and not token_importance(cap)
     if bypass_mode or (bypass_mode is None and trainer in ("one_step_off", "fully_async")):

@@ -19,7 +19,7 @@ def file_texts(
 ) -> dict[Path, str]:
     """Returns the text of the job file and of the config file, by path.
 
-    The recipe's relative paths start from `folder`. The lines of `header` become a comment at the top of the config.
+    The recipe's paths are relative to `folder`. The lines of `header` become a comment at the top of the config.
     """
     job_tree: Tree = {"name": values["name"], "config": os.path.relpath(config, job.parent)}
     config_tree: Tree = {}
@@ -50,7 +50,7 @@ def write_new(texts: Mapping[Path, str]) -> None:
     except OSError as error:
         for file in written:
             file.unlink()
-        raise BadInput(f"{error.filename}: {error.strerror}; import in a folder that you can write in") from error
+        raise BadInput(f"{error.filename}: {error.strerror}; run import-verl in a writable folder") from error
 
 
 def submit_errors(job: Path, unresolved: Sequence[str]) -> list[str]:

@@ -34,7 +34,8 @@ class Totals:
 def aggregate(values: Tensor, response: Tensor, mode: Aggregation, totals: Totals) -> Tensor:
     """Returns one micro-batch's part of the update's loss, as a scalar.
 
-    `values` and `response` are [tokens], and cover whole responses. With `l` for a token's loss:
+    `values` has each token's loss `l`, and `response` has its response's index. Both are [tokens], and cover whole
+    responses.
 
         token-mean                sum(l) / tokens                                 DAPO, arXiv:2503.14476
         token-sum                 sum(l)

@@ -59,13 +59,13 @@ def importance_weights(
 ) -> Tensor:
     """Returns each token's weight for truncated importance sampling, TIS (Yao et al., 2025).
 
-    The weight corrects for stale weights in the sampler, and for numerical differences between sampler and learner. All
+    TIS corrects for a sampler whose model is stale, and for numerical differences between sampler and learner. All
     tensors are [tokens]. With d = old_log_probs - sampler_log_probs:
 
         token      w = min(exp(d), cap)
         sequence   w = min(exp(sum of d over the response), cap)
 
-    The exponent is clamped to [-20, 20]. The source is fengyao.notion.site/off-policy-rl.
+    The exponent is clamped to [-20, 20]. Yao et al. is at fengyao.notion.site/off-policy-rl.
     """
     log_ratio = old_log_probs - sampler_log_probs
     if options.level == "sequence":

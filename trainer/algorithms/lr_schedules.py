@@ -8,9 +8,9 @@ from trainer.config.schema import OptimConfig
 def learning_rate(step: int, lr_decay_steps: int, options: OptimConfig) -> float:
     """Returns the learning rate for all the updates of a step. Steps count from 1.
 
-    The rate rises linearly during the warm-up. It then decays, and reaches `final_lr_fraction * lr` at step
-    `lr_decay_steps + 1`. So the rate is above 0 at step 1 and at step `lr_decay_steps`, even if `final_lr_fraction` is
-    0.
+    The rate rises linearly during the warm-up. Unless the schedule is `constant`, it then decays, and reaches
+    `final_lr_fraction * lr` at step `lr_decay_steps + 1`. So neither step 1 nor step `lr_decay_steps` has a rate of 0,
+    even if `final_lr_fraction` is 0.
     """
     if step <= options.warmup_steps:
         return options.lr * step / options.warmup_steps

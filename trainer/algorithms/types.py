@@ -19,7 +19,7 @@ class Rewards:
     """The rewards of a step's whole batch, which are the input of an advantage estimator."""
 
     per_token: Tensor
-    """[tokens] Each response's reward on its last token and 0 elsewhere. Any KL penalty is subtracted per token."""
+    """[tokens] Each response's reward on its last token and 0 elsewhere, minus any per-token KL penalty on rewards."""
     response: Tensor
     """[tokens] The index of each token's response."""
     per_response: Tensor
@@ -78,7 +78,7 @@ class Tokens:
     """The log-probs under the reference model. Requires `@needs(reference=True)` or a KL term."""
     token_ids: Tensor | None = None
     staleness: Tensor | None = None
-    """For each token, how many steps older the sampler's weights were than the weights that gave `old_log_probs`."""
+    """The age, in steps, of the weights that sampled each token. It is 0 for the weights at the start of the step."""
     truncated: Tensor | None = None
     """Whether each token's response was cut off by a length limit, such as `rollout.max_response_tokens`."""
     step: int = 0

@@ -205,7 +205,7 @@ class Doctor:
         if np.array_equal(after_update, before) or not np.array_equal(after_load, before):
             raise RunError("the weights that were loaded are not those that were saved")
         shutil.rmtree(folder)
-        return "a checkpoint that is loaded after an update restores the saved model's log-probs, bit for bit", None
+        return "after a save and an update, loading the checkpoint restores the earlier log-probs, bit for bit", None
 
 
 def _make_model(folder: Path) -> transformers.PreTrainedModel:

@@ -33,7 +33,7 @@ class DeviceChecks:
     def write(self, folder: Path) -> tuple[int, float]:
         """Measures the speed of writing to the folder. Returns the bytes written and the seconds taken.
 
-        The files are written and synced on as many threads as a checkpoint is.
+        It uses as many threads as saving a checkpoint does. Each thread writes and syncs its own file.
         """
         # The bytes are random, since a file system that compresses data would otherwise seem too fast.
         chunk, start = os.urandom(WRITTEN_CHUNK_BYTES), time.perf_counter()

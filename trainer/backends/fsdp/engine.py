@@ -135,9 +135,9 @@ class FsdpEngine:
         return self._rank_context.platform.compiles_by_default and not reason
 
     def _load_model(self, sequence_parallel: SequenceParallel) -> LayeredModel:
-        # A model that is loaded in its stored dtype ("auto") is only memory-mapped, and `shard_model` copies the
-        # weights from the mapped files. A learner that computes in fp32 must load the model in fp32 instead, or else
-        # buffers such as Gemma's embedding scale would be rounded.
+        # Loading in the stored dtype ("auto") saves memory: the files are only memory-mapped, and `shard_model` copies
+        # the weights from them. But a learner that computes in fp32 must load the model in fp32, or else buffers such
+        # as Gemma's embedding scale would be rounded.
         dtype = self._dtype if self._dtype == torch.float32 else "auto"
         lm = load_causal_lm(self._config.model, dtype, reads_experts=not self._architecture.is_packed)
         policy_class = PackedPolicy if self._architecture.is_packed else GeneralPolicy
@@ -383,7 +383,7 @@ class FsdpEngine:
         return path.exists()
 
     def _state(self) -> dict[str, dict[str, Tensor]]:
-        """Returns this rank's shards, by the part of the checkpoint (weights or optimizer) and then by tensor name."""
+        """Returns this rank's shards as `state[part][tensor name]`, where the part is `WEIGHTS` or `OPTIMIZER`."""
         state = {WEIGHTS: {name: tensor.detach() for name, tensor in self._weights.items()}}
         if self._optimizer is not None:
             state[OPTIMIZER] = {

@@ -40,11 +40,11 @@ def export_model(
 ) -> None:
     """Writes the model in `checkpoint` to `target`.
 
-    The checkpoint must hold its own weights, and not refer to those of an earlier checkpoint.
+    A checkpoint may refer to an earlier one for its weights, so pass `Checkpoint.weights_path` as `checkpoint`.
 
-    A LoRA adapter is merged into its base model, which is read from `base`, or else from the path that the checkpoint
-    records. After quantization-aware training, the matrices are rounded as they were in training, and with `as_int4`
-    they are also stored as int4.
+    A LoRA adapter is merged into the base model at `base`, which defaults to the path that the checkpoint records.
+    After quantization-aware training, the matrices are rounded as they were in training, and with `as_int4` they are
+    also stored as int4.
     """
     transformers.logging.disable_progress_bar()
     if record := AdapterRecord.read(checkpoint):
