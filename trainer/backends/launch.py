@@ -321,8 +321,8 @@ class WorkerLauncher:
         placement = replace(workers.placement, learner=[])
         workers = replace(workers, placement=placement)
         require_engine_memory(self.config, placement, await self.check_nodes(workers), is_training=False)
-        # Without a learner, the samplers are set up as if they had dedicated devices: they take most of the memory and
-        # never sleep. If there is a judge, they are set up as colocated instead, which leaves memory for the judge.
+        # Without a learner, `rollout.devices` is overridden so that the samplers take most of the memory and never
+        # sleep, as on dedicated devices. With a judge, it is set to colocated, which leaves memory for the judge.
         devices = "shared" if placement.judges else sum(map(len, placement.replicas))
         rollout = self.config.rollout.model_copy(update={"devices": devices, "weight_transfer": "host"})
         judge = await self._start_judge(workers)
@@ -343,7 +343,9 @@ class WorkerLauncher:
         config = with_memory_utilization(self.config, placement, capacity)
         config = with_recomputed_layers(config, placement, capacity) if self.for_training else config
         if config.trainer.recomputed_layers != self.config.trainer.recomputed_layers:
-            log.info("The learner has the memory for trainer.recomputed_layers=%d.", config.trainer.recomputed_layers)
+            log.info(
+                "The learner has enough memory for trainer.recomputed_layers=%d.", config.trainer.recomputed_layers
+            )
         return replace(self, config=config)
 
     async def _start_all(self, worker_group: WorkerGroup) -> Engines:

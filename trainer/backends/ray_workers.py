@@ -65,7 +65,7 @@ class _Actor:
         import_and_tune_memory("trainer.backends.launch")
         self._server = RpcServer(role)
         self._batches: dict[int, dict[asyncio.Future[Any], int]] = {}
-        """For each unfinished batch of calls from `run_each`, maps each running call to its index in the batch."""
+        """The unfinished batches of `run_each`, by id. A batch maps its running calls to their arguments' indices."""
 
     def __repr__(self) -> str:
         """Returns the prefix that Ray puts before each line that the worker prints."""
@@ -78,7 +78,7 @@ class _Actor:
             return _Failure(error)
 
     async def run_each(self, batch: int, name: str, method: str, arguments: Sequence[Any]) -> dict[int, Any]:
-        """Starts one call for each argument, and returns the first results as `next_results` would."""
+        """Starts one call for each argument, as a batch with the id `batch`, and then acts like `next_results`."""
         self._batches[batch] = {asyncio.ensure_future(self.run(name, method, it)): n for n, it in enumerate(arguments)}
         return await self.next_results(batch)
 

@@ -21,7 +21,7 @@ _PUBLISHED_PREFIXES = ("model", "model.language_model", "model.text_model", "lan
 
 
 def save_model(lm: Any, frozen: Mapping[str, Tensor], folder: Path) -> None:
-    """Writes the model's config and weights. `frozen` holds more weights, named as in the published files."""
+    """Writes the model's config and weights. `frozen` has the set-aside weights, under their published names."""
     lm.save_pretrained(folder, save_original_format=_restores_published_names(lm))
     written = ModelFiles(str(folder)).tensors()
     if added := {name: tensor.contiguous() for name, tensor in frozen.items() if name not in written}:

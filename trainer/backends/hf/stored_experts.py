@@ -1,4 +1,4 @@
-"""Leaves an MoE model's experts in the weight files, so that each rank can read only the experts of its own shard.
+"""Loads an MoE model's experts lazily, so that each rank reads only the experts of its own shard from the files.
 
 Most files have one matrix for each expert and projection. transformers stacks a layer's matrices into one parameter,
 and would copy all the experts into memory to do so.

@@ -71,7 +71,7 @@ class _Encoded:
 
 
 class VisionTower:
-    """Decodes and encodes images. It caches the latest results, so that the responses of a group share them."""
+    """Loads images and runs the tower on them. It caches recent results, which the responses of a group share."""
 
     def __init__(self, lm: Any, config: Config, device: torch.device) -> None:
         self._processor, self._device = ImageProcessor(config.model, config.data), device
@@ -139,8 +139,8 @@ class VisionTower:
         encoded = self._prepared(images)
         is_image = torch.from_numpy(self._is_image(token_ids.shape[1], images)).to(self._device)[None]
         types = {name: is_image.long() for name in encoded.token_types}
-        # Inside the block, the model gets its image features through the cache. The images' tokens get the negative id
-        # `IMAGE_PLACEHOLDER`, which the hook clamps to 0 for the embedding lookup.
+        # Inside the block, `get_image_features` is replaced so that it reuses the tower's cached output. The images'
+        # tokens get the negative id `IMAGE_PLACEHOLDER`, which the hook clamps to 0 for the embedding lookup.
         self._owner.get_image_features = lambda *args, **kwargs: self._output(encoded, *args, **kwargs)
         try:
             with self._embedding.register_forward_pre_hook(lambda _, inputs: (inputs[0].clamp(min=0),)):
@@ -217,7 +217,7 @@ def forget_images(lm: nn.Module) -> None:
 
 
 def row_inputs(lm: Any, sequences: Sequence[Ints], images: Sequence[Images], positions: Tensor) -> RowInputs:
-    """Returns the inputs of a packed row. `positions` [tokens] are the row's position ids, ignoring images."""
+    """Returns the inputs of a packed row. `positions` [tokens] are its position ids as if all tokens were text."""
     text = RowInputs(torch.from_numpy(np.concatenate(sequences)).to(positions.device, torch.int64), positions)
     if not any(images):
         return text

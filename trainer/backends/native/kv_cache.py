@@ -41,9 +41,9 @@ class Decoder:
         self._soft_cap = logit_soft_cap(lm)
         pack_delta_nets(lm)
         self._prepacking = Prepacking(lm)
-        """The weights in oneDNN's layout.
+        """A copy of the weights in oneDNN's layout.
 
-        They are dropped whenever the batch is empty, since a weight update may then make them stale.
+        It is dropped whenever the batch is empty, since a weight update may then make it stale.
         """
 
     @torch.inference_mode()
@@ -127,8 +127,8 @@ class Decoder:
             # The keys and the values are each [rows, KV heads, longest, head size].
             keys, values = self._reserve(layer, value, longest)[:, :count, :, :longest]
             keys[slots, :, positions], values[slots, :, positions] = key.to(keys.dtype), value
-            # `grouped` is [rows, KV heads, query heads per KV head, head size]. With the query heads in the place of
-            # the token dimension, grouped-query attention needs no copies of the cache.
+            # `grouped` is [rows, KV heads, query heads per KV head, head size]. Attention treats the query heads of
+            # one KV head as if they were tokens, so the cache need not be repeated for each query head.
             grouped = query.reshape(count, key.shape[1], -1, query.shape[2]).to(keys.dtype)
             first, mask = visible(options.window)
             return _decode_attention(grouped, keys[:, :, first:], values[:, :, first:], mask, options).flatten(1, 2)

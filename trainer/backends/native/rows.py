@@ -21,7 +21,7 @@ class Row:
     prefill_state: Tensor | None = None
     """The hidden state [hidden size] of the request's last token, from which the first new token is sampled."""
     position_shift: int = 0
-    """A new token's position minus its index. With multimodal RoPE, an image has fewer positions than tokens."""
+    """A new token's position id minus its index. With multimodal RoPE, an image has fewer positions than tokens."""
 
     @property
     def length(self) -> int:

@@ -124,7 +124,7 @@ class TorchSampler:
         return {name: [checksum(weight.to(self._sent_dtypes.get(name, weight.dtype)))] for name, weight in held.items()}
 
     async def _serve(self) -> None:
-        """Runs steps until all requests are answered. After an interrupt, it returns the partial responses."""
+        """Runs steps until all requests are answered. After an interrupt, each request gets its partial response."""
         try:
             while self._replies and not self._interrupted:
                 new_rows = self._take_new_rows()

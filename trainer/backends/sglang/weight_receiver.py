@@ -70,14 +70,15 @@ class WeightReceiver:
             raise RunError(f"SGLang's model has no place for {ignored[0]}; use another rollout.engine")
 
     def finish(self, checked_names: Sequence[str], adapter_folder: Path) -> dict[str, int]:
-        """Checks that the update is complete, and returns checksums of this worker's shards (with LoRA, the adapter).
+        """Checks that the update is complete, and returns the checksums of this worker's shards of the named weights.
 
-        An adapter is also written to `adapter_folder`, from which SGLang then loads it.
+        With LoRA, the checksums are of the adapter's weights. The adapter is also written to `adapter_folder`, from
+        which SGLang then loads it.
         """
         held = self._adapter_weights or dict(self._model.named_parameters())
         if self._adapter:
-            # A complete adapter has an A and a B matrix for each target in each layer. `names` has one entry for each
-            # target.
+            # A complete adapter has an A and a B matrix for each target module in each layer. `names` has one entry for
+            # each target module.
             names = {name.partition(".layers.")[2].partition(".")[2].replace("lora_B", "lora_A") for name in held}
             if (count := 2 * len(names) * self._model.config.num_hidden_layers) != len(held):
                 raise RunError(f"the update brought {len(held)} of the adapter's {count} weights")
