@@ -25,7 +25,7 @@ _SET_NAME, _SET_NAME_RULE = r"[\w-][\w.-]*", "a set's name may hold only letters
 
 
 def config_errors(config: Config) -> Iterator[KeyProblem]:
-    """Yields every conflict between keys, and every key that is set but has no effect."""
+    """Yields every conflict between keys, and the keys that are set but have no effect (see `_conditions`)."""
     yield from _size_errors(config)
     yield from _name_errors(config)
     yield from _validation_errors(config)
@@ -49,8 +49,8 @@ def unused_key_warnings(config: Config) -> Iterator[str]:
     if _is_changed(config, "logging.project") and "wandb" not in config.logging.trackers:
         yield "logging.project has no effect here: wandb is not among logging.trackers."
     for key, path in config.model_paths.items():
-        # In a run's stored config, a Hub name has been replaced by a folder under `snapshots/` in the Hub cache. That
-        # path gets no warning: the revision chose the folder, so the revision did have an effect.
+        # In a run's stored config, a Hub name has been replaced by the revision's folder under `snapshots/` in the Hub
+        # cache. The revision did have an effect there, so that path gets no warning.
         is_local_folder = Path(path).is_absolute() and Path(path).parent.name != "snapshots"
         if is_local_folder and config.aux_models.get(key, config.model).revision != "main":
             yield f"{key}.revision has no effect here: {key}.path is a folder."

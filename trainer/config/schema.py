@@ -49,10 +49,10 @@ class ModelConfig(Section):
     trust_remote_code: bool = False
     """Whether Python code that comes with a model may run. Also applies to the critic, reward model and teachers."""
     packing: bool | None = None
-    """Whether sequences are packed into one row. By default, a model is packed if packing is known to be exact for its
-    model type. If false, the model runs one sequence at a time through its own forward pass. If true, a check at
-    startup refuses the model if packing changes its outputs. This key also applies to the critic and teachers, and
-    doesn't affect the result."""
+    """Whether sequences are packed into one row. By default they are, if packing is known to be exact for the model's
+    type. `false` runs one sequence at a time through the model's own forward pass. `true` packs other model types too,
+    but the run fails at startup if packing changes the model's outputs. This key also applies to the critic and
+    teachers, and doesn't affect the result."""
     vision: bool = False
     """Whether the model's vision tower is loaded. Baton sets this to true if the data has [images](vision.md). Set it
     yourself only if all the images come from tools, an environment or an agent."""
@@ -68,7 +68,7 @@ class ModelConfig(Section):
 
 class WeightedData(Section):
     path: DataFiles
-    """One or more files or addresses."""
+    """One or more files, Hub addresses or generators."""
     weight: PositiveFloat = 1.0
     """This entry's share of the prompt stream, relative to the other entries."""
 
@@ -137,12 +137,11 @@ class RewardFunction(Section):
 
 class RewardTerm(RewardFunction):
     function: FunctionReference
-    """The term's reward function. If the term needs no other keys, you may write `TERM: FUNCTION` and leave out the key
-    `function`."""
+    """The term's reward function. `TERM: FUNCTION` is short for `TERM: {function: FUNCTION}`."""
     weight: float = 1.0
-    """The factor by which the term's score is multiplied. At 0, it is only logged."""
+    """The factor by which the term's score is multiplied. At 0, the score is only logged."""
     sources: Many[str] = Field(default_factory=list)
-    """The `data_source` values whose rows get the term. Defaults to all of them."""
+    """The term applies only to rows with one of these `data_source` values. By default it applies to all rows."""
 
 
 class RewardConfig(RewardFunction):
@@ -159,7 +158,7 @@ class RewardConfig(RewardFunction):
     """The penalty that is subtracted from the reward of a response of the maximum length."""
     workers: Annotated[PositiveInt, Field(le=10_000)] | None = None
     """The number of processes that run the reward function. Defaults to half of the first node's cores, up to 16. If
-    this key is not set, a reward function that connects to a service also gets up to 32 extra processes for itself."""
+    this key is not set, a non-async reward function that connects to a service gets up to 32 extra processes."""
     retries: NonNegativeInt = 3
     """How many times a reward call is retried if it raises an exception. The wait starts at 1 second and doubles, up to
     60 seconds. If the last retry fails too, the run saves a checkpoint and the attempt ends."""
@@ -168,8 +167,8 @@ class RewardConfig(RewardFunction):
     memory_gb: PositiveFloat = 4.0
     """The memory limit of each reward worker."""
     timeout_score: float | None = None
-    """The score of a response whose scoring exceeds the time or memory limit. For the `math` reward, it defaults to
-    that reward's `wrong_score` option. For other reward functions, it defaults to 0."""
+    """The score of a response whose scoring exceeds the time or memory limit. Defaults to 0, except that the `math`
+    reward uses its `wrong_score` option."""
     special_tokens: bool = False
     """Whether a custom reward function or environment gets the response with its special tokens. The final end token
     is always left out."""
@@ -209,7 +208,7 @@ class AlgorithmConfig(Section):
     `remax`, `gae` (which trains a critic), or a custom one as `FILE.py:FUNCTION`."""
     loss: FunctionReference = "ppo_clip"
     """The policy loss: `ppo_clip`, `gspo`, `cispo`, `clip_cov`, `kl_cov`, or a custom one as `FILE.py:FUNCTION`.
-    `supervised` is SFT: it trains on the responses in the data, and samples none."""
+    `supervised` is SFT: it trains on the responses in the data, instead of sampling responses."""
     filter: CodeReference | None = None
     """A function, as `FILE.py:FUNCTION`, that decides which groups are trained on. The function is used instead of
     dynamic sampling's accuracy test. New prompts are sampled to replace the dropped groups."""
@@ -240,7 +239,7 @@ class AlgorithmConfig(Section):
     """The entropy coefficient: the entropy is multiplied by this and subtracted from the loss."""
     router_replay: bool = False
     """Whether the learner sends each token to the [experts that the sampler chose](experts.md#router-replay) for it.
-    It needs vLLM."""
+    This needs vLLM."""
     balance_coefficient: NonNegativeFloat = 0.0
     """The weight of the [load-balancing loss](experts.md#load-balancing) of a mixture of experts."""
     dynamic_sampling: bool = False
@@ -257,8 +256,8 @@ class OptimConfig(Section):
     lr: NonNegativeFloat = 1e-6
     """The peak learning rate of AdamW."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """The learning rate schedule after the warm-up: `constant`, `linear` or `cosine`. The length of the decay is fixed
-    when the run first starts. Changing the number of steps on a resume doesn't change it."""
+    """The learning rate schedule after the warm-up: `constant`, `linear` or `cosine`. The decay keeps the length that
+    it had when the run first started, even if you resume with a different number of steps."""
     warmup_steps: NonNegativeInt = 0
     """The number of steps over which the learning rate rises linearly to `lr`."""
     final_lr_fraction: Fraction = 0.0
@@ -295,8 +294,8 @@ class ValidationConfig(Section):
     loss_sets: Named[DataFiles] = Field(default_factory=dict)
     """For supervised training, sets of held-out chats, by name. Each set's loss is logged as `val-core/NAME/loss`."""
     job_devices: PositiveInt | None = None
-    """If set, training doesn't wait for validation. Instead, each step that is due for validation saves a checkpoint,
-    and a separate Slurm job evaluates it. That job gets this many devices, on one node."""
+    """The number of devices, on one node, for a separate Slurm job that runs validation. If set, training doesn't wait
+    for validation: it saves a checkpoint at each step that is due, and the separate job evaluates that checkpoint."""
 
     def is_due(self, step: int, last_step: int | None) -> bool:
         """Returns whether a step is validated: step 0, the last one, and every `every_steps` in between."""
@@ -324,7 +323,7 @@ class CheckpointConfig(Section):
     """If set, checkpoints at multiples of this number of steps are also kept."""
     kept_contents: Literal["weights", "all"] = "weights"
     """What remains of a checkpoint that is kept only by `keep_best` or `keep_every_steps`. `weights` drops the
-    optimizer state. Use `all` to be able to resume from it."""
+    optimizer state. `all` keeps it, so that training can continue from that checkpoint."""
 
 
 class HealthConfig(Section):
@@ -333,8 +332,8 @@ class HealthConfig(Section):
     finite in several updates in a row, or if every response times out in several steps in a row. If false, the run only
     logs a warning."""
     slow_seconds: PositiveFloat = 15.0
-    """An episode or a reward call is reported as slow if it takes at least this many seconds, and also takes over ten
-    times as long as the slowest recent episode."""
+    """The minimum duration for which an episode or a reward call is reported as slow. It must also take over ten times
+    as long as any recently finished episode."""
 
 
 class LoggingConfig(Section):
@@ -361,7 +360,7 @@ class LoggingConfig(Section):
 
 class Config(Section):
     seed: NonNegativeInt = 1
-    """The random seed for the order of the data and for sampling."""
+    """The random seed for the order of the data, for sampling and for LoRA's initial weights."""
     model: ModelConfig
     data: DataConfig
     reward: RewardConfig = RewardConfig()
@@ -439,7 +438,7 @@ class Config(Section):
     def judge_engine(self) -> str:
         """The value of `reward.judge.engine`, with `auto` replaced by SGLang if the policy uses SGLang.
 
-        `auto` would otherwise pick vLLM, which can't be installed in the same environment as SGLang.
+        `auto` could otherwise pick vLLM, which can't be installed in the same environment as SGLang.
         """
         name = self.reward.judge.engine
         return (

@@ -12,7 +12,7 @@ class TrainerConfig(Section):
     mode: Literal["sync", "one_step_off", "async"] = "sync"
     """How generation and training overlap. With `sync` they take turns, so training is on-policy. `one_step_off`
     samples the next batch while the learner trains on the current batch. `async` adds partial rollout: a response
-    continues across weight updates, as long as its tokens stay within `max_staleness`."""
+    continues across weight updates, and no token is more than `max_staleness` steps old when it is trained on."""
     max_lag: PositiveInt = 2
     """For `mode: async`, the maximum number of steps between sampling a token and training on it."""
     steps: PositiveInt | None = None
@@ -44,7 +44,7 @@ class TrainerConfig(Section):
     """Whether to recompute activations in the backward pass, to save memory. On an accelerator, the default is to
     recompute as many layers as the memory estimate requires. On a CPU, the default is to recompute none."""
     recomputed_layers: NonNegativeInt | None = None
-    """The number of the policy's layers whose activations are recomputed. Set either this or
+    """The number of the policy's layers whose activations are recomputed. Don't set it together with
     `gradient_checkpointing`."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What the learner offloads to host memory. `optimizer` offloads the optimizer state between optimizer steps. `all`

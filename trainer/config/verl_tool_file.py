@@ -86,7 +86,7 @@ def _source(class_name: Scalar, file: Path) -> Scalar:
         for candidate in (folder / path.with_suffix(".py"), folder / path / "__init__.py"):
             if candidate.is_file():
                 return class_name.part(f"{candidate}:{name}")
-    fix = "Baton has none of verl's tools; write" if module[0] == "verl" else "move the file there, or write"
+    fix = "Baton has none of verl's tools; write" if module[0] == "verl" else "move the module there, or write"
     raise BadInput(
         f"{class_name.origin}: class_name: there is no {path}.py beside this file, above it or in the current "
         f"folder; {fix} FILE.py:CLASS"

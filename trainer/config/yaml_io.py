@@ -29,7 +29,7 @@ STORED_FILES = ("config.yaml", "job.yaml")
 """The names of the settings files that Baton itself writes.
 
 A file counts as written by Baton if it has one of these names and its folder also holds one of `RECORD_FILES`. Such a
-file is not checked for LaTeX commands that lost a backslash, because that check must not stop a run from resuming.
+file skips the check in `_reject_lost_backslash`, because that check must not stop a run from resuming.
 """
 BACKSLASH_ADVICE = "between double quotes, write each backslash twice"
 
@@ -100,7 +100,10 @@ def dump_yaml(tree: Tree) -> str:
 
 
 def _reject_lost_backslash(source: str, origin: str) -> None:
-    """Raises BadInput if YAML would read the start of a LaTeX command as an escape. `source` is the unparsed text."""
+    r"""Raises BadInput if YAML would read the start of a LaTeX command as an escape, such as the `\t` of `\times`.
+
+    `source` is the unparsed text between a string's double quotes.
+    """
     # Only a backslash before a letter can start a LaTeX command, so only those escapes are decoded. Real line breaks
     # and tabs become spaces first, so that they are not mistaken for decoded escapes.
     text = re.sub(r"\\(.)", lambda match: ESCAPES.get(match[1], match[1]), re.sub(r"\s", " ", source))
@@ -113,7 +116,7 @@ def _reject_lost_backslash(source: str, origin: str) -> None:
 
 
 class _Dumper(yaml.SafeDumper):
-    """A dumper that also quotes strings such as `1e-6`, which Baton would otherwise read back as another type."""
+    """A dumper that also quotes strings such as `1e-6`, which in free-form options would be read back as a number."""
 
     def represent_text(self, text: str) -> yaml.Node:
         is_ambiguous = re.search("|".join([r"^[-+.\d]", "^(?i:true|false)$", *_LOOK_ALIKES]), text)
@@ -139,10 +142,7 @@ class _Composer(yaml.SafeLoader):
     """A loader that checks the size limits at every node, so that an oversized file is never built in full."""
 
     def __init__(self, text: str, check: Callable[[int, int, int], None]) -> None:
-        """Takes a `check` that is called for each node, and that raises if a limit is exceeded.
-
-        Its arguments are the node's line, the node's depth and the number of nodes so far.
-        """
+        """`check(line, depth, nodes_so_far)` is called for each node, and raises if a limit is exceeded."""
         super().__init__(text)
         self._check, self._depth, self._values = check, 0, 0
 

@@ -86,9 +86,9 @@ class Layout:
     This is empty for a file in verl's schema, because verl's reward functions expect `extra_info` unchanged.
     """
     media: tuple[str, ...]
-    """The media columns (such as `images` or `video`) that still have cells after the rows' images were taken out.
+    """The media columns (such as `images` or `video`) that have cells which were not read as images.
 
-    The remaining cells are checked later, so that an image or a video is not silently ignored.
+    Those cells are checked later, so that an image or a video is not silently ignored.
     """
     tools: Column | None
     is_spreadsheet: bool
@@ -165,9 +165,8 @@ class _ColumnFinder:
     def find(self, role: str, chosen: str | None, usual: Sequence[Sequence[str]]) -> Column:
         """Returns the column for a role, which is `prompt` or `answer`.
 
-        `chosen` is the column name that the config gives, if any. A column of that name is used first, and its absence
-        is an error if `must_exist` is set. As a fallback, the groups of names in `usual` are tried in order, until a
-        group matches a column.
+        `chosen` is the column name that the config gives, if any. If it gives none, the groups of names in `usual` are
+        tried in order. They are also tried if the file lacks the chosen column, unless `must_exist` is set.
         """
         option = f"data.{role}_column"
         known = [dotted(column) for column in self.columns]

@@ -60,7 +60,7 @@ class Example:
     tools: tuple[str, ...] = ()
     """The names of the config's tools that the row offers."""
     schemas: Schemas | None = None
-    """For supervised training, the schemas in the row's tools column, or None if the prompt already lists them."""
+    """For supervised training, the schemas in the row's `tools` column. None if the prompt's text already has them."""
     images: tuple[ImageRef, ...] = ()
     """One image for each `<image>` placeholder, in order: first those in `messages`, then those in `responses`."""
 
@@ -113,7 +113,7 @@ def read_examples(
 
 
 def _unread_image_errors(records: Sequence[Record], layout: Layout) -> Iterator[str]:
-    """Yields an error for each cell that was not read as an image, if other cells of the same column were."""
+    """Yields an error for each cell that was not read as an image, in a column where other cells were images."""
     for name in layout.media:
         if any(record.images and name not in record.values for record in records):
             for record in records:
@@ -145,6 +145,7 @@ class _RowReader:
     layout: Layout
     separator: str | None
     fills_structs: bool
+    """Whether the file's format gives all structs in a column the same fields by adding nulls, as Parquet does."""
     places_images: bool
     """Whether `<image>` placeholders mark where the images go. If not, the images go at the start of the first user
     message."""
@@ -259,7 +260,7 @@ class _RowReader:
 
 
 def _field_name(column: str) -> str:
-    """Returns a column's key in `extra_info`: its name, which is normalized only if Baton itself reads the field."""
+    """Returns a column's key in `extra_info`: the column's name, in snake case if Baton itself reads that field."""
     name = normalize_name(column)
     return name if name in (TOOL_SELECTION, TOOLS_KWARGS, NEED_TOOLS_KWARGS) else column
 

@@ -4,9 +4,8 @@
     RolloutPool --end_batch---------> SteeredStream --observe-> curriculum     once a batch is complete
 
 The curriculum sees results only between batches, and only `observe` may change its state. So a choice doesn't depend on
-which response finished first, or on how many groups were started beyond those that the batch needed. Every choice is
-recorded in the run's state, so a group that is in flight keeps its prompt, even if the curriculum would now choose
-another.
+which response finished first, or on how many spare groups were started and then not needed. Every choice is recorded in
+the run's state, so a group that is in flight keeps its prompt, even if the curriculum would now choose another.
 """
 
 import contextlib
@@ -42,17 +41,16 @@ class SteeredStream:
             with self._calling("load_state_dict"):
                 self._curriculum.load_state_dict(load_state(state.saved))
         state.saved = self._dump()
-        # If the config's tools have changed, a chosen prompt may have become too long, and so may be missing from the
-        # data. That choice and all later choices are dropped. This is safe, because a change of tools restarts the
-        # groups in flight anyway.
+        # Tool schemas count toward a prompt's length. So if the config's tools have changed, a chosen prompt may now be
+        # too long, and missing from the data. That choice and all later choices are dropped. This is safe, because a
+        # change of tools restarts the groups in flight anyway.
         state.choices = list(itertools.takewhile(lambda choice: choice[0] in self._by_row, state.choices))
         state.positions = state.positions or _positions_at(stream, state.first_group_id)
 
     def __getitem__(self, group_id: int) -> Prompt:
         state = self._state
-        # A change to the data resets the curriculum. If a batch was half-trained at that moment, its groups come before
-        # the first recorded choice, so their prompts come from the plain `PromptStream`, as they would without a
-        # curriculum.
+        # A change to the data resets the curriculum. If a batch was half-trained at that moment, its groups have no
+        # recorded choices. They get the prompts that they would get without a curriculum.
         if group_id < state.first_group_id:
             return self._stream[group_id]
         while state.first_group_id + len(state.choices) <= group_id:
@@ -62,8 +60,8 @@ class SteeredStream:
     def end_batch(self, results: Sequence[GroupResult], end_group_id: int, in_flight: int) -> Metrics:
         """Passes a batch's results to the curriculum's `observe`, and returns the curriculum's metrics.
 
-        `end_group_id` is the id of the first group after the batch. The `in_flight` groups from that id on keep their
-        prompts. The choices for later groups are dropped, so that the curriculum can choose again with these results.
+        `end_group_id` is the id of the first group after the batch. The first `in_flight` groups after the batch keep
+        their prompts. Later choices are dropped, so that the curriculum can choose again with these results.
         """
         state = self._state
         if self._dump() != state.saved:
