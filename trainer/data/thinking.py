@@ -65,16 +65,17 @@ class ResponseDecoder:
         return "\n".join(filter(None, texts))
 
     def tagged(self, tokens: list[int], context: list[int]) -> str:
-        """Returns the text with its thinking in `<think>` tags, even if the chat template wrote the opening tag.
+        """Returns the text with its thinking in `<think>` tags.
 
-        For a model with channels, the thinking is left out, as in `plain`.
+        If the chat template wrote the opening tag into the prompt, that tag is added to the front of the text. For a
+        model with channels, the thinking is left out, as in `plain`.
         """
         if self._has_channels:
             return self.plain(tokens, context)
         return self._opening(context) + self._with_tags(tokens, self._tags)
 
     def with_thinking(self, tokens: list[int], context: list[int]) -> str:
-        """Returns the same as `tagged`, except that thinking from a channel is included first, in `<think>` tags."""
+        """Like `tagged`, but for a model with channels, the thinking is kept and put first, in `<think>` tags."""
         if not self._has_channels:
             return self.tagged(tokens, context)
         parts = (part for part in self._parts(tokens, context) if part.is_thinking and not part.has_recipient)

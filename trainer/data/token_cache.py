@@ -1,8 +1,8 @@
 """Keeps tokenized data on disk, so that neither `check` nor a later attempt tokenizes it again.
 
 An entry is named by a digest of the inputs that determine its tokens: the chats, the tokenizer's files, the chat
-template (including any date that it writes), the libraries' versions and this package's code. So changing any of these
-gives a new entry, but moving a file does not.
+template (including any date that it writes), the libraries' versions and the code in `trainer/data`. So changing any of
+these gives a new entry, but moving a file does not.
 """
 
 import contextlib

@@ -106,7 +106,7 @@ def _processor_template(folder: Path) -> str | None:
 def _reloaded_if_garbling(tokenizer: Any, folder: Path) -> Any:
     """Returns the tokenizer, or a replacement built only from `tokenizer.json` if the tokenizer garbles text.
 
-    The tokenizer is replaced if it changes a probe text that the replacement encodes and decodes correctly. This can
+    The replacement is used if a probe text survives encoding and decoding with it, but not with the original. This can
     happen because transformers takes only the vocabulary from `tokenizer.json`. The other rules come from the tokenizer
     class that the model's config names. Many models name the wrong class, and each version of transformers corrects the
     class for a different set of models.

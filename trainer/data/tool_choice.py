@@ -77,7 +77,7 @@ def choose_tools(extra_info: Mapping[str, Any], tools: Mapping[str, ToolSpec]) -
         raise ValueError(f"`{TOOL_SELECTION}` must be a list of tools' names, not {excerpt(selection)}")
     for name in (*selection, *given):
         if name not in tools:
-            raise ValueError(f"names the tool {name!r}, which the config lacks; {suggest(name, list(tools))}")
+            raise ValueError(f"names the tool {name!r}, which is not in the config; {suggest(name, list(tools))}")
     for name in selection:
         _check_arguments(extra_info, tools[name], _mapping(given.get(name), f"{TOOLS_KWARGS}.{name}"))
     return tuple(name for name in tools if name in selection)

@@ -39,7 +39,10 @@ class RpcServer:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=role)
 
     async def run(self, name: str, method: str | Callable[..., Any], *arguments: Any) -> Any:
-        """Calls a method of the named object. If `method` is a factory, calls it to create the object instead."""
+        """Calls a method of the object called `name`, or creates that object.
+
+        A string in `method` names the method to call. A callable is a factory, whose result is stored under `name`.
+        """
         function = getattr(self._objects[name], method) if isinstance(method, str) else method
         try:
             if inspect.iscoroutinefunction(function):
@@ -133,8 +136,9 @@ async def create(worker: Worker, name: str, factory: Callable[..., R], *argument
 async def gather(calls: Iterable[Awaitable[R]]) -> list[R]:
     """Awaits all calls and returns their results, or raises the error that best explains a failure.
 
-    After an error, this waits only briefly for the other calls, because they may hang in a collective with the failed
-    rank. If a worker has died, its `WorkerDied` is raised instead of the errors that the death caused in other workers.
+    After a `RunError`, this waits only briefly for the other calls, because they may hang in a collective with the
+    failed rank. After `Stopped`, it waits for them all. If a worker has died, its `WorkerDied` is raised instead of the
+    errors that the death caused in other workers.
     """
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:

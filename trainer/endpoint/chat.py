@@ -14,7 +14,7 @@ NEUTRAL_VALUES = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_pen
 
 
 class ApiError(Exception):
-    """An error that the client gets in OpenAI's format."""
+    """An error that is sent to the client, in OpenAI's format."""
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
         super().__init__(message)
@@ -24,7 +24,10 @@ class ApiError(Exception):
 
     @classmethod
     def context_is_full(cls, limit: int, length: int, advice: str = "") -> "ApiError":
-        """Returns the error for a full context. Agents recognize it by its code or by `maximum context length`."""
+        """Returns the error for a full context.
+
+        Agents recognize it by its code or by the phrase `maximum context length`, so neither may change.
+        """
         message = f"This model's maximum context length is {limit} tokens, and your messages have {length} tokens."
         return cls(f"{message} {advice}".strip(), "messages", "context_length_exceeded")
 
@@ -100,9 +103,9 @@ class ChatRequest(BaseModel):
 
     @property
     def template_fields(self) -> list[str]:
-        """The names of the fields in which this request passes options to the chat template.
+        """The names of the chat template options that this request sets, such as `reasoning_effort`.
 
-        These fields are never applied, because the template's options come only from the config.
+        They are ignored, because the template's options come only from the config.
         """
         return [name for name in ("reasoning_effort", "chat_template_kwargs") if getattr(self, name)]
 

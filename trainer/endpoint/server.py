@@ -107,8 +107,8 @@ async def open_endpoint(host: str = "127.0.0.1") -> AsyncIterator[Endpoint]:
 
     with socket.create_server((host, 0), backlog=BACKLOG) as listener:
         endpoint = Endpoint(f"http://{host}:{listener.getsockname()[1]}")
-        # With `handler_cancellation`, a client's disconnect cancels the request's handler. An answer that never reached
-        # the client then doesn't count as delivered.
+        # With `handler_cancellation`, a client's disconnect cancels the request's handler. So an answer that never
+        # reached an agent is not trained on.
         server = web.Server(endpoint.handle, access_log=None, logger=log, handler_cancellation=True)
         runner = web.ServerRunner(server, shutdown_timeout=0.1)
         await runner.setup()

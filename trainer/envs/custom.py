@@ -58,7 +58,9 @@ class CustomEnvironment:
                     return await run.finish(outcome)
                 self.needs_private_workers = True
             except WorkerLost:
-                problem = f"A shared worker {await worker.describe_end()}. Its episodes rerun in one process each."
+                problem = (
+                    f"A shared worker {await worker.describe_end()}. Each of its episodes reruns in its own process."
+                )
                 self.settings.report_once("shared worker", problem)
                 # A function that blocked one shared worker would also block its replacement.
                 self.needs_private_workers |= worker.was_blocked
@@ -119,7 +121,7 @@ class _Run:
         return outcome
 
     async def serve(self, name: str, value: Any) -> Any:
-        """Answers the worker's call of `Episode.ask` or `Episode.grade`. The work is timed by the episode's clock."""
+        """Answers the worker's call of `Episode.ask` or `Episode.grade`. The work uses this episode's clock."""
         try:
             return await self._context.run(
                 asyncio.create_task, self._ask(*value) if name == "ask" else self._grade(value)
@@ -163,12 +165,12 @@ class _Run:
 
         `is_death` is true if the episode's process died, and false if the user's code ended with an error.
 
-        An error in an agent is scored if the endpoint has answered a request, since the answer may be the cause. Any
-        other error counts as a bug, and raises RewardError. That includes every error in a function that uses `ask`.
-        With `episode.on_failure=stop`, every failure raises RewardError.
+        The episode gets `reward.timeout_score` if its process died, or if an agent failed after the model had answered
+        it, since the answer may be the cause. Any other error counts as a bug, and raises RewardError. That includes
+        every error in a function that uses `ask`. With `episode.on_failure=stop`, every failure raises RewardError.
 
-        One error is not a failure at all: an agent's error after the endpoint has refused a request at the turn limit
-        or the context limit. That is how agents normally give up.
+        An agent normally gives up with an error when the endpoint refuses a later request at the turn limit or the
+        context limit. Such an episode gets the same score, but doesn't count as a failure.
         """
         is_agent = self._calls is not None and self._calls.has_answered
         if self._hit_limit and not is_agent:

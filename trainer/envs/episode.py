@@ -60,7 +60,10 @@ class Outcome:
 
 
 class _NeedsEndpoint(BaseException):
-    """Raised if a function in a shared worker asks for the endpoint. The user's `except Exception` can't catch it."""
+    """Raised if a function in a shared worker asks for the endpoint.
+
+    It derives from BaseException, so that the user's `except Exception` can't catch it.
+    """
 
 
 class Episode:
@@ -99,7 +102,7 @@ class Episode:
 
     @property
     def api_key(self) -> str:
-        """The API key by which the endpoint assigns a request to this episode. It expires when the episode ends."""
+        """The API key that identifies this episode to the endpoint. It expires when the episode ends."""
         return self._endpoint.api_key
 
     @property
@@ -134,7 +137,7 @@ class Episode:
         ]
 
     async def grade(self, text: str) -> dict[str, Any]:
-        """Grades a text with the config's reward function. The environment may return the result as it is."""
+        """Grades a text with the config's reward function. An environment can return the result as its score."""
         score: Score = await self._request("grade", str(text) if isinstance(text, str) else text)
         return {"score": score.value, **score.fields}
 

@@ -34,8 +34,8 @@ from trainer.types import Ints, ModelCall, Trajectory, context_images
 
 AT_TURN_LIMIT, CONTEXT_FULL, REPEATED = "turn_limit", "context_full", "repeated_calls"
 STOP_CHUNK_TOKENS = 64
-"""The smallest chunk in which a turn is sampled if the request has stop strings. The text is searched for the stop
-strings after each chunk, so that few tokens are sampled past a stop string."""
+"""The minimum chunk size for a request with stop strings. Its turn is sampled in chunks, and the text is searched
+after each chunk, so that few tokens are sampled past a stop string."""
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +61,8 @@ class AgentCalls:
     """Answers and records the model calls of one episode.
 
     Create this object inside the episode's asyncio task. Requests arrive in the HTTP server's tasks, so the constructor
-    copies the episode task's context variables, and sampling runs with that copy. Waiting for a sampler then pauses
-    this episode's `EpisodeClock`.
+    copies the episode task's context variables, and sampling runs with that copy. That way, this episode's
+    `EpisodeClock` pauses while a request waits for a sampler.
     """
 
     def __init__(
@@ -87,7 +87,7 @@ class AgentCalls:
         self._delivered: list[int] = []
         """The calls whose answers have been sent to the agent, in that order."""
         self._seen: set[int] = set()
-        """The calls that the agent has requested since it last started. They count toward `episode.max_turns`."""
+        """The calls that this execution of the agent has requested. They count toward `episode.max_turns`."""
         self._uploads = ImageUploads(settings.image_folder) if settings.image_folder else None
 
     @property
@@ -154,8 +154,8 @@ class AgentCalls:
         """Returns the index of an earlier call that can answer this request, or None if a new call is needed.
 
         Only calls for an identical request are considered. The first choice is a call whose answer has not been
-        delivered, and for which no client is waiting. If there is none and `is_retry` is set, the agent's latest call
-        is used.
+        delivered, and for which no client is waiting. If there is none and `is_retry` is set, the latest call for
+        this request in `_seen` is used, even if its answer was delivered.
         """
         same = self._by_request[key]
         if not is_retry and same:
@@ -218,7 +218,7 @@ class AgentCalls:
             count = min(limit - done, max(STOP_CHUNK_TOKENS, done // 2) if stops else limit)
             if count > 0:
                 token_ids, images = np.concatenate([context, call.token_ids]), context_images(self._calls, index)
-                # For router replay, this counts the leading tokens whose expert choices are already stored.
+                # For router replay, `recorded` counts the leading tokens whose expert choices are already stored.
                 recorded = max(len(context) - len(call.context) - 1, 0)
                 recorded += 0 if call.experts is None else len(call.experts)
                 sampled = await self._policy.sample(token_ids, count, call.seed_key, images, recorded)

@@ -14,7 +14,7 @@ from trainer.images.store import ImageFolder, digest_of
 
 
 def template_messages(request: ChatRequest, with_images: bool = False) -> Messages:
-    """Returns the request's messages as a chat template takes them. Fields that no template reads are dropped."""
+    """Returns the request's messages in the form that chat templates expect, without the fields they don't read."""
     messages = []
     for message in request.text_messages(with_images):
         kept = {

@@ -60,7 +60,10 @@ class AgentTemplate:
             raise ApiError(str(error), "messages") from None
 
     def continuation(self, last_token: int, answer: dict[str, Any], messages: Messages) -> list[int]:
-        """Returns the tokens for `messages` between `answer` and the next turn, or [] if the template refuses them."""
+        """Encodes `messages`, which come between the model's `answer` and its next turn.
+
+        `last_token` is the token that ended the answer. Returns [] if the chat template rejects the messages.
+        """
         calls = [(call["function"]["name"], call["id"]) for call in answer.get("tool_calls", ())]
         names_calls = bool(calls) and (self._format in FORMATS or self._ends_calls)
         role = self._result_role if calls else "tool"
@@ -126,8 +129,8 @@ class AgentTemplate:
     def _before_calls(self, text: str, content: str) -> str:
         """Returns the text of a turn before its first tool call.
 
-        A custom parser doesn't report where a call starts. With a custom parser, a call is assumed to start at the
-        Hermes tag `<tool_call>`.
+        A custom parser doesn't report where a call starts, so its calls are assumed to start at the Hermes tag
+        `<tool_call>`.
         """
         if self._format not in FORMATS:
             return content.partition("<tool_call>")[0].strip()
