@@ -77,8 +77,8 @@ def train(
     """
     attempt, stop = _join_attempt(attempt_dir)
     run = RunFolder(run_dir.absolute())
-    # The runner normally sets this variable. The default here affects only the workers: this process read the variable
-    # in `main`, and writes its own crash report to stderr if the variable was unset then.
+    # The runner normally sets this variable. Without the runner, this default gives the workers a folder for their
+    # crash reports. This process has already set up its own report in `main`, so that one goes to stderr.
     os.environ.setdefault(CRASH_FOLDER_VARIABLE, str(run.logs / f"{CRASH_FOLDER}-{os.getpid()}"))
     with _exit_code(attempt, run.path):
         config = localize(load_config(config_file, overrides or ()))
@@ -196,7 +196,7 @@ def export(
     dtype: Annotated[
         Dtype | None, typer.Option(help="The weights' precision. The default is the run's compute dtype.")
     ] = None,
-    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Allow custom model code.")] = False,
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Export only the PEFT adapter of a LoRA run, by default in float32.")
     ] = False,
@@ -260,7 +260,7 @@ def _cluster(accelerator: str | None, nodes: int, devices: int | None, ray_addre
     device_count = platform.device_count()
     if platform.is_accelerator and device_count < (devices or 1):
         raise errors.BadInput(
-            f"{socket.gethostname()} shows {device_count} {platform.name} devices, not {devices or 1}"
+            f"{socket.gethostname()} has {device_count} visible {platform.name} devices, but needs {devices or 1}"
         )
     return build.ClusterSpec(platform, nodes, devices or device_count, ray_address)
 

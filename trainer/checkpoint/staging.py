@@ -1,4 +1,4 @@
-"""Ensures that only the newest attempt of a run can write to the run's folder.
+"""Ensures that only the newest attempt of a run can change the run's checkpoints and results.
 
 Each attempt has a numbered staging folder. The attempt commits a file by renaming the file out of that folder, and
 deletes a file by renaming it into that folder. When a newer attempt starts, it replaces the older attempt's staging

@@ -154,15 +154,15 @@ def prune(
     `kept_contents` is `all`. Pruning runs only after a checkpoint was committed, so it can assume that the newest
     checkpoint is valid. Checkpoints that can't be read are left alone.
 
-    `good_updates` holds update counts at which the weights are known to be good. For each count, the newest checkpoint
-    with at most that many updates is kept too. The function returns whether any checkpoint was kept only because of
-    `good_updates`.
+    `good_updates` holds update counts at which the run was still healthy. For each count, the newest checkpoint with at
+    most that many updates is kept too, so that the run can roll back to it. The function returns whether any such
+    checkpoint was kept in addition to the newest `keep`.
 
     With `validation.job_devices`, a checkpoint that is due for validation is kept until it has its scores.
     """
     checkpoints = readable_checkpoints(staging.run)
     newest_by_weights = {checkpoint.manifest.weights: checkpoint for checkpoint in checkpoints}
-    # Once there are trained weights, a checkpoint from before the first update is not needed. Its key here is None.
+    # A checkpoint from before the first update has `weights=None`. It is not needed once there are trained weights.
     if len(newest_by_weights) > 1:
         newest_by_weights.pop(None, None)
     resumable = list(newest_by_weights.values())[-options.keep :]

@@ -26,7 +26,7 @@ class LossSpec:
     skips_zero_advantages: bool = False
     """Whether a response whose advantages are all zero adds nothing to the loss, so that the learner can skip it."""
     metric: str = "pg_loss"
-    """The loss is logged as `actor/NAME`, and this is the NAME."""
+    """The loss's name in the metrics, without the prefix `actor/`."""
     reads_response: bool = False
     """Whether a token's loss may depend on the current log-probs of the other tokens of its response."""
 

@@ -37,9 +37,9 @@ def combination_errors(config: Config) -> Iterator[tuple[str, str]]:
         )
     for key, value in (("model.qat", config.model.qat), ("rollout.weight_precision", config.rollout.weight_precision)):
         if value not in (None, "auto") and config.model.lora.rank:
-            yield key, "this quantizes the model's weights as they are trained, but with LoRA only the adapter changes"
+            yield key, "quantizes the updated model weights, but with LoRA only the adapter changes; remove this key"
     if config.model.qat and config.trainer.compile:
-        yield "trainer.compile", "compiled layers would round model.qat's weights differently from the export"
+        yield "trainer.compile", "conflicts with model.qat: compiled layers round weights differently from the export"
     if algorithm.router_replay and config.rollout.engine_option(VLLM, "enable_prefix_caching") is False:
         yield (
             "algorithm.router_replay",

@@ -18,7 +18,7 @@ EngineName = Literal["auto", "vllm", "sglang", "torch"]
 
 @dataclass(frozen=True)
 class MemoryPool:
-    """The names of an engine's memory options, if it reserves a fraction of each device for weights and KV cache."""
+    """The memory options of an engine that reserves a fraction of each device for its weights and KV cache."""
 
     fraction_option: str
     """The option that sets the fraction."""
@@ -62,8 +62,8 @@ class EngineSpec:
     moe_model_types: tuple[str, ...] | None = None
     """The MoE model types whose weights Baton can send to the engine. None means all of them."""
     takes_changed_models: bool = True
-    """Whether the engine still works if the learner changes the model while loading it. The learner may dequantize a
-    model, or drop its unused towers."""
+    """Whether the engine supports a model that the learner changes while loading it: a quantized model, which is
+    dequantized, or a model whose unused vision or audio towers are dropped."""
     vision_model_types: tuple[str, ...] | None = None
     """The vision model types for which the engine is known to process images as the learner does. None means all
     types."""
@@ -128,7 +128,7 @@ VLLM = EngineSpec(
         "revision": "set model.revision",
         "trust_remote_code": "set model.trust_remote_code",
         "tensor_parallel_size": "set rollout.tensor_parallel",
-        "data_parallel_size": "replicas follow from rollout.devices",
+        "data_parallel_size": "the number of replicas follows from rollout.devices",
         "pipeline_parallel_size": "set rollout.tensor_parallel",
         "max_model_len": "it follows from data.max_prompt_tokens and rollout.max_response_tokens",
         "max_num_seqs": "set rollout.max_concurrent_responses",

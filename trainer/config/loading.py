@@ -26,7 +26,7 @@ MAX_EXTENDS_DEPTH = 16
 NO_RETENTION = ("checkpoint.keep_best=null", "checkpoint.kept_contents=null", "validation.job_devices=null")
 """Overrides for commands that save no checkpoint, such as `eval`.
 
-They clear the keys that refer to `validation.sets`. Otherwise those keys would make the config invalid when the user
+They clear the keys that depend on `validation.sets`. Otherwise those keys would make the config invalid when the user
 removes or replaces the sets for one command.
 """
 

@@ -28,7 +28,7 @@ _FOREIGN_NAMES = {
     **dict.fromkeys(("gpus", "gpus_per_node", "n_gpus_per_node"), "did you mean resources.devices_per_node?"),
     **dict.fromkeys(("n", "num_generations"), "did you mean rollout.samples_per_prompt?"),
     "nnodes": "did you mean resources.nodes?",
-    "actor_rollout_ref": "that is verl's; `baton import-verl` converts a recipe, and docs/glossary.md has our names",
+    "actor_rollout_ref": "that is a verl key; convert the recipe with `baton import-verl`, or see docs/glossary.md",
 }
 """Advice for key names from verl, TRL and Slurm. For these names, the usual advice (the Baton key with the closest
 spelling) would be misleading."""
@@ -78,7 +78,7 @@ def parse_override(argument: str, schema: type[BaseModel]) -> Override:
     if command := lost_command(text):
         raise BadInput(
             f"{COMMAND_LINE}: {preferred_key(key)}: the shell has read the backslash of {command} as an escape; "
-            "in $'...', echo and printf, write each backslash twice"
+            "write each backslash twice inside $'...', and in the arguments of echo or printf"
         )
     return key, text
 

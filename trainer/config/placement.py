@@ -31,7 +31,7 @@ class Placement:
 
     @property
     def is_colocated(self) -> bool:
-        """Whether the samplers are colocated with the learner."""
+        """Whether the samplers are colocated with the learner. This is also true if the run has no samplers."""
         return not self.replicas or self.replicas[0][0] in self.learner
 
     @property

@@ -36,7 +36,7 @@ class RolloutConfig(Section):
     top-k, because they would bias the probability ratios."""
     max_concurrent_responses: PositiveInt | None = None
     """The maximum number of responses that one replica decodes at once (vLLM's `max_num_seqs`). Defaults to 64 for
-    `torch`, and to vLLM's limit for the device (1,024 on an H100)."""
+    `torch`. The other engines use their own default, which for vLLM is 1,024 on an H100."""
     kv_cache_precision: Literal["auto", "fp8"] = "auto"
     """The precision of the samplers' KV cache. `auto` is the model's precision. `fp8` [speeds up long
     responses](performance.md#which-setting-suits-which-job) and turns importance sampling on. It needs vLLM, on a
