@@ -53,10 +53,10 @@ class Loop:
     """Whether the learner starts on a batch's finished groups while it waits for the others."""
 
     async def run(self) -> None:
-        """Trains until the last step or an error.
+        """Trains until the last step, a stop or an error.
 
-        If the error is one of `SAVED_EXITS`, the caller saves a checkpoint. Before this method raises such an error, it
-        collects the unfinished responses from the samplers, so that the checkpoint includes them.
+        After an exception in `SAVED_EXITS`, such as a stop, the caller saves a checkpoint. So this method first
+        collects the unfinished responses from the samplers, for that checkpoint, and then re-raises the exception.
         """
         try:
             await self._train()
@@ -72,7 +72,7 @@ class Loop:
             await self.batches.abandon()
 
     def describe_wait(self) -> str:
-        """Returns the part of the step that the loop is in, for the message about a stall."""
+        """Returns what the loop is waiting for, as a phrase for the message that reports a stalled run."""
         if not self.state.is_logged:
             return f"the weight update or the validation of step {self.state.step}"
         return f"the {'learner' if self.state.batch else 'responses'} in step {self.state.step + 1}"
@@ -131,7 +131,7 @@ class Loop:
         state.metrics["perf/max_memory_allocated_gb"] = await self.learner.models.release_memory() / 2**30
         writing = asyncio.create_task(asyncio.to_thread(self._write_rollouts, state.step, batch))
         try:
-            # A stop request is ignored here, so that the step's metrics are logged first.
+            # A stop request only skips the weight update here, so that the step's metrics can still be logged.
             with contextlib.suppress(Stopped):
                 if state.step < self.steps and self.batches.uses_samplers:
                     await self._update_sampler_weights()

@@ -28,7 +28,8 @@ from trainer.types import Floats, Group, Sample
 FinishedGroups = Callable[[], Sequence[tuple[Group, int]]]
 """A function that returns the finished groups that are certain to be in the next batch.
 
-Each group comes with an upper bound on the index that it will have in that batch.
+Each group comes with the highest index that it can get in that batch. The real index is lower if a filter drops an
+earlier group that is still unfinished.
 """
 
 
@@ -44,11 +45,14 @@ class EarlyPasses:
         self._sums: dict[str, float] = defaultdict(float)
         """The metrics of the backward passes so far, as sums that are not yet divided by their denominators."""
         self.trained: dict[int, Floats] = {}
-        """The same log-probs, by the sample's index in the batch. `add_to` moves them here from `_trained`."""
+        """The log-probs from `_trained`, by the sample's index in the batch. `add_to` moves them here."""
 
     @property
     def _is_additive(self) -> bool:
-        """Whether a group's part of the gradient depends on the other groups only through the denominator."""
+        """Whether a group's gradient can be computed before the batch is complete, except for the loss's denominator.
+
+        It can't if the loss or the advantages depend on other groups, or on an input that early passes don't compute.
+        """
         options, loss = self._options, LOSSES.get(self._options.loss)
         reads_batch = loss is None or loss.needs_statistic or advantage_spec(options.advantage).reads_batch
         has_later_input = self._models.reward_model or self._models.teachers or options.kl.apply_to == "reward"
@@ -104,7 +108,8 @@ class EarlyPasses:
     def add_to(self, batch: Batch) -> None:
         """Copies the reference log-probs and the old log-probs from the early passes into the batch.
 
-        The samples of the first update get no old log-probs here, because that update computes them itself.
+        The samples of the first update get no old log-probs here, because that update computes them itself. This method
+        also fills `trained`.
         """
         first = set(batch.pending_updates[0]) if batch.pending_updates else set()
         for index, (group, member) in enumerate(_keys(batch.groups)):

@@ -33,7 +33,7 @@ class TokenOutputs(NamedTuple):
 
 
 class ValueOutput(NamedTuple):
-    """The output of a critic ([tokens]) or a reward model (one score for each sample) for a micro-batch."""
+    """A critic's value for each sampled token of a micro-batch, or a reward model's score for each sample."""
 
     values: Tensor
 
@@ -45,7 +45,7 @@ class ForwardOutput:
     outputs: list[NDArray[Any]]
     """An array of log-probs or values for each sample, in the order in which the samples were given."""
     metrics: dict[str, float]
-    """This rank's part of each metric. The metric is the sum of all the ranks' parts."""
+    """One rank's part of each metric. `EngineGroup` sums the parts over the data-parallel ranks."""
 
 
 class Loss(Protocol):
@@ -93,7 +93,7 @@ class TrainEngine(Protocol):
     async def interrupt(self) -> None:
         """Aborts the current pass and all later passes.
 
-        At its next micro-batch, a pass drops its gradient and raises `Stopped`.
+        An aborted pass drops its gradient and raises `Stopped` when it reaches its next micro-batch.
         """
 
     def release_memory(self) -> int:

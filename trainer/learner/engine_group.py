@@ -39,7 +39,7 @@ class EngineGroup:
         self._max_tokens = max_tokens_per_device * sequence_parallel
         self._sizes = max_tokens_per_device, sequence_parallel, tensor_parallel
         self._row_ranks = sequence_parallel * tensor_parallel
-        """The number of neighbouring ranks that work on the same micro-batches."""
+        """The size of a sequence- and tensor-parallel group: consecutive ranks that get the same micro-batches."""
 
     @classmethod
     def of(cls, engines: Sequence[Remote[TrainEngine]], config: Config) -> "EngineGroup":
@@ -102,7 +102,7 @@ class EngineGroup:
     async def require_shared(self, folder: Path) -> None:
         """Raises `BadInput` unless every rank can see the folder.
 
-        Otherwise each node would save its shards to a local disk, and nobody would notice until the run resumed.
+        Without this check, each node could save its shards to a local disk, and nobody would notice until a resume.
         """
         seen = await gather(engine.call(TrainEngine.path_exists, folder) for engine in self._engines)
         if missing := [

@@ -122,7 +122,7 @@ class Learner:
             state.kl_scale *= kl_adaptation(divergence, len(samples), kl)
 
     async def _run_aux_models(self, batch: Batch, state: TrainState) -> None:
-        """Runs the reward model, reference model, teachers and critic. Results saved at a stop are reused."""
+        """Runs the reward model, reference model, teachers and critic. A resumed step reuses saved results."""
         samples, models = batch.samples, self.models
         all_indices = range(len(samples))
         if self._reward_model:
@@ -161,7 +161,7 @@ class Learner:
     def _has_gradient(self, sample: Sample) -> bool:
         """Returns whether the sample needs a forward and backward pass.
 
-        A sample whose advantages are all zero is skipped if the loss has `skips_zero_advantages`. But no sample is
+        A sample whose advantages are all zero is skipped if the loss sets `skips_zero_advantages`. But no sample is
         skipped if the run uses a KL loss, an entropy bonus, a balancing loss, distillation or normalized importance
         weights. Skipped samples still count in the denominators of the loss.
         """
@@ -250,10 +250,10 @@ class Learner:
         return [replace(sample, statistic=part) for sample, part in zip(samples, parts, strict=True)]
 
     async def _with_current(self, samples: list[Sample]) -> list[Sample]:
-        """Sets `current` on each sample that has branches, if a token's loss depends on its whole episode.
+        """Stores the current log-probs and entropy in `Sample.current`, for each episode that has several branches.
 
-        A micro-batch may hold only one branch of an episode. An extra forward pass, without gradients, supplies the
-        log-probs and entropy of the other branches.
+        An episode's branches can be in different micro-batches. So if a token's loss depends on the whole episode, this
+        extra forward pass, without gradients, supplies the values of the other branches. Other losses don't need it.
         """
         indices = [index for index, sample in enumerate(samples) if sample.branches]
         if indices and (loss_spec(self._options.loss).reads_response or self._options.importance.level == "sequence"):
@@ -277,8 +277,8 @@ class Learner:
         The engine skips an update whose norm is not finite. With `health.stop`, too many such updates in a row
         raise `Unhealthy`.
         """
-        # A norm of 0 may mean that the update had no samples to train on. That is no evidence that the weights are
-        # good, so the health monitor is not told.
+        # A norm of 0 may mean that the update had no samples to train on. Such an update says nothing about the
+        # weights, so it must not reset the health monitor's count of skipped updates.
         if self._health and norm != 0:
             self._health.check_update(model, math.isfinite(norm))
         if math.isfinite(norm):
@@ -294,7 +294,7 @@ class Learner:
         return mean_importance(importance_weights(old, sampler, response, options), response, options)
 
     async def _efficiency_metrics(self, samples: Sequence[Sample], state: TrainState) -> Metrics:
-        """Returns the share of tokens that were skipped, and the MFU if the FLOPs and the device's peak are known."""
+        """Returns the share of skipped tokens, and the MFU if the model's FLOPs and the peak FLOPS are known."""
         trained = list(filter(self._has_gradient, samples))
         sampled = sum(sample.sampled_tokens for sample in trained)
         # `actor/spared_share` is an alias of the first metric, kept for compatibility.

@@ -1,4 +1,4 @@
-"""Computes log-probs and entropy from hidden states in chunks, without ever holding the [tokens, vocab] logits."""
+"""Computes log-probs and entropy from hidden states in chunks, without holding all [tokens, vocab] logits at once."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ def _softmax_stats(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor, 
 def _softmax_grad(
     logits: Tensor, temperature: float, normalizer: Tensor, offset: Tensor, slope: Tensor | None
 ) -> Tensor:
-    """Returns p * (offset + slope * log(p)), which is the gradient for each logit that is not a target's.
+    """Returns p * (offset + slope * log(p)), which is the gradient of every logit except the targets' logits.
 
     Here log(p) = logits / temperature - normalizer. The result has the shape and dtype of `logits`, [rows, vocab]. The
     other tensors are [rows].

@@ -89,7 +89,7 @@ class Objective:
     mean_importance: float = 1.0
     """The divisor of the importance weights. It is 1 unless they are normalized."""
     skipped_tokens: int = 0
-    """The number of tokens in `totals` that get no forward pass. The metrics that are means over tokens omit them."""
+    """The number of tokens in `totals` that get no forward pass. Per-token metrics are averaged over the others."""
     distillation: DistillationConfig | None = None
     step: int = 0
 
@@ -149,8 +149,8 @@ def _apply_distillation(
 ) -> tuple[Tokens, TokenLoss]:
     """Returns the tokens with their advantages adjusted for distillation, and a term to add to the policy loss.
 
-    Below, A is the advantage, p is the student's probability and q is the teacher's (Agarwal et al., 2023,
-    arXiv:2306.13649):
+    The losses are from Agarwal et al., 2023 (arXiv:2306.13649). A is the advantage, p is the student's probability and
+    q is the teacher's:
 
         reverse_kl   A = task_weight * A - coefficient * (log p_old - log q)
                      term = 0

@@ -19,12 +19,12 @@ A smaller saving doesn't pay for the extra tensor copies before and after attent
 def plan_samples(samples: Sequence[Sample], ranks: int, max_tokens: int) -> list[list[list[int]]]:
     """Returns each rank's micro-batches, as lists of indices into `samples`.
 
-    Adjacent samples with the same prompt form a bundle if the prompt is long enough. A bundle stays in one micro-batch,
-    so that the engine can compute the prompt once. `plan_micro_batches` then distributes the bundles.
+    Adjacent samples with the same prompt form a bundle, if the prompt is a large enough part of their tokens. A bundle
+    stays in one micro-batch, so that the engine computes the prompt once. `plan_micro_batches` distributes the bundles.
     """
     lengths = [len(sample.token_ids) for sample in samples]
-    # With several ranks, the bundles must stay small enough to be distributed evenly. So a bundle's limit is a quarter
-    # of `max_tokens`, or a quarter of the mean tokens per rank, whichever is less.
+    # With several ranks, the bundles must stay small enough to be distributed evenly. So a bundle holds at most a
+    # quarter of `max_tokens`, or a quarter of the mean tokens per rank, whichever is less.
     limit = max_tokens if ranks == 1 else min(max_tokens, sum(lengths) // ranks) // 4
     bundles: list[list[int]] = []
     for (prompt, _), same_prompt in groupby(range(len(samples)), key=lambda index: _prompt_of(samples[index])):

@@ -71,7 +71,7 @@ class RewardModel:
     def _sample(self, tokens: Sequence[int]) -> Sample:
         """Wraps the tokens in a sample whose `loss_mask` has one true entry, so that the engine returns one value."""
         if len(tokens) > self._max_tokens:
-            # A classifier reads its score at the first or the last token, so an overlong input is cut in the middle.
+            # A classifier reads its score at the first or the last token, so an overlong input loses its middle.
             half = self._max_tokens // 2
             tokens = [*tokens[:half], *tokens[half - self._max_tokens :]]
         return Sample(np.asarray(tokens, np.int32), np.arange(len(tokens)) == 0, np.zeros(1, np.float32))

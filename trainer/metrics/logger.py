@@ -1,4 +1,4 @@
-"""Writes a run's `metrics.jsonl`, its rollout files and a console line for each step, and feeds the trackers."""
+"""Writes a run's `metrics.jsonl`, its rollout files and a console line for each step, and logs to the trackers."""
 
 import json
 import logging
@@ -77,8 +77,7 @@ class MetricsLogger:
     def write_rollouts(self, step: int, batch: Batch) -> None:
         """Writes a step's rollout file.
 
-        The file gets the first `rollouts_per_step` responses of the batch. It also gets the first `rollouts_per_step`
-        responses that a filter dropped.
+        The file gets the first `rollouts_per_step` responses of the batch, and up to as many that a filter dropped.
         """
         trained, filtered = (
             [(group, trajectory) for group in groups for trajectory in group.trajectories][: self._rollouts]
@@ -132,7 +131,7 @@ class MetricsLogger:
 
     def _write(self, folder: str, step: int, lines: list[Response]) -> None:
         if lines:
-            # A ground truth from Parquet may be a date or a decimal.
+            # A ground truth from Parquet may be a date or a decimal, which JSON can hold only as a string.
             text = "".join(json.dumps(line, default=str) + "\n" for line in lines)
             self._staging.write(responses_file(self._staging.run, folder, step), text)
 
@@ -145,7 +144,7 @@ def _listed(value: Any) -> Any:
 
 
 def rewind_logs(staging: Staging, trained_step: int, is_logged: bool) -> None:
-    """Deletes everything that an earlier attempt logged after its last checkpoint, so that no step is logged twice."""
+    """Deletes what earlier attempts logged after the checkpoint being resumed, so that no step is logged twice."""
     run, last_logged = staging.run, trained_step if is_logged else trained_step - 1
     lines = run.metrics_file.read_text(errors="replace").splitlines(keepends=True) if run.metrics_file.exists() else []
     staging.write(run.metrics_file, "".join(line for line in lines if _step_of(line) <= last_logged))

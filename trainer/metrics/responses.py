@@ -65,7 +65,8 @@ def _calls_transcript(inputs: Inputs, calls: Sequence[ModelCall]) -> list[dict[s
 
     A call has two entries: the text that the agent added to the context, and the model's answer.
 
-    Each entry also has the numbers of its call, of its branch and of its parent call (`after`). Numbers start at 1.
+    Each entry also says which `call` and `branch` it belongs to, and which call it continues (`after`). Calls and
+    branches are numbered from 1.
     """
     branches = {index: number for number, path in enumerate(branch_paths(calls), 1) for index in path}
     numbers = {index: number for number, index in enumerate(sorted(branches), 1)}

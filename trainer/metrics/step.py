@@ -12,7 +12,7 @@ from trainer.state import Batch, Metrics
 from trainer.types import Group, Trajectory
 
 RESPONSES_PER_CHUNK = 16
-"""The sampler's and the learner's log-probs are compared in chunks of this many responses, which fit a CPU's cache."""
+"""The sampler's and the learner's log-probs are compared this many responses at a time, to stay in the CPU's cache."""
 
 
 def batch_metrics(batch: Batch) -> Metrics:
@@ -87,7 +87,7 @@ def _episode_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
     if not all_stats:
         return {}
     turns, names = [trajectory.turn_count for trajectory in trajectories], {AT_LIMIT}.union(*all_stats)
-    # `num_turns` is verl's metric, which also counts the prompt and each round of tool results, hence the 2.
+    # verl's `num_turns` also counts the prompt and each round of tool results, so it is twice the model's turns.
     metrics = {"episode/turns": fmean(turns), **_mean_max_min("num_turns", [2 * count for count in turns])}
     if CALLS in names:
         names |= {f"{ERRORS}/{kind}" for kind in ERROR_KINDS}
