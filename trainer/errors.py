@@ -46,7 +46,10 @@ class RewardError(RunError):
 
 
 class WorkerDied(RunError):
-    """A worker process exited without reporting an error. The other workers' later errors result from this one."""
+    """A worker process exited without reporting an error.
+
+    This error is reported in place of the other workers' errors, which are only its consequences.
+    """
 
 
 class NodeJoinTimeout(RunError):

@@ -26,7 +26,7 @@ class ImageSpan:
     image: ImageRef
     start: int
     token_ids: NDArray[np.int32]
-    """The image's tokens, which begin at index `start` of the sequence. Images of the same shape share this array."""
+    """The image's tokens, which begin at index `start` of the sequence. Images of the same size share this array."""
 
     @property
     def end(self) -> int:

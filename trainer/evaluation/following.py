@@ -37,10 +37,10 @@ async def follow_run(
 ) -> AsyncIterator[Weights]:
     """Yields the starting model, and then each checkpoint that is due for validation, until the run has ended.
 
-    The run's attempts before `first_attempt` belong to earlier submissions, so their outcomes don't count.
+    The run's attempts before `first_attempt` belong to earlier submissions, so their outcomes are ignored.
 
-    If the run goes back to the queue, this job's devices would sit idle. This function therefore raises `Stopped`, and
-    the supervisor requeues this job so that it starts again when the run does.
+    If the run goes back to the queue, this job's devices would sit idle. In that case this function raises `Stopped`,
+    and the supervisor requeues this job so that it starts again when the run does.
     """
     yield Weights()
     seen, started = {0}, time.monotonic()
@@ -49,7 +49,7 @@ async def follow_run(
         # The record is read before the checkpoints. So if the record says that the run has ended, no checkpoint can be
         # missing from the list below.
         record = run.read_record()
-        # A checkpoint with a serial number, such as `step-000010-1`, may hold mid-step weights, so it is not validated.
+        # A checkpoint whose name has a suffix, as in `step-000010-1`, may hold mid-step weights, so it is skipped.
         due = [
             checkpoint
             for checkpoint in readable_checkpoints(run)

@@ -1,4 +1,4 @@
-"""Runs an evaluation job, which scores each requested checkpoint on each set, unless that result is already stored.
+"""Runs an evaluation job: scores each requested checkpoint on each validation set, skipping results already stored.
 
 The results go into the `evals/` folder of the evaluated run. The job's own folder gets a `metrics.jsonl` and sample
 responses, as a training run's folder does, because the trackers read those files.
@@ -112,8 +112,8 @@ class EvaluationJob:
             if _count(state) > saved:
                 partial.write(partial.encode(state))
                 log.info("Saved %d finished responses and %d sampled tokens.", *_count(state))
-                # Only a requested stop counts as progress. Otherwise a job that sampled a few tokens before each crash
-                # would be requeued again and again.
+                # This save counts as progress only after a requested stop. Otherwise a job that sampled a few tokens
+                # before each crash would be requeued again and again.
                 if isinstance(error, Stopped):
                     self._attempt.progress_file.touch()
             raise

@@ -22,7 +22,7 @@ ENTROPY, GAP = "training/rollout_entropy", "training/rollout_log_probs_diff_mean
 """The names of two metrics. The gap is the mean absolute difference between the sampler's and learner's log-probs."""
 NON_FINITE, TIMEOUTS, TRUNCATION = "non_finite", "timeouts", "truncation"
 TIME_LIMIT, GRADING_TIMEOUT = "time_limit", "grading_timeout"
-"""Keys of `episode_stats`. They mean that the episode exceeded its time limit, or that all its gradings timed out."""
+"""The keys of `episode_stats` for an episode that exceeded its time limit, and for one whose gradings all timed out."""
 
 SOLVED_SHARE = 0.7
 """The accuracy at which a task counts as solved."""
@@ -35,9 +35,9 @@ MIN_GAIN = 0.1
 COLLAPSED_ENTROPY, COLLAPSED_SHARE = 0.1, 0.1
 """The entropy has collapsed if it is below `COLLAPSED_ENTROPY`, and also below `COLLAPSED_SHARE` times its peak."""
 GAP_GROWTH = 4
-"""The gap (`GAP`) causes a warning once it exceeds a limit, which is this multiple of the run's first gap."""
+"""The log-prob gap (`GAP`) causes a warning once it exceeds this multiple of the run's first gap."""
 MIN_ON_POLICY_GAP, MAX_ON_POLICY_GAP, MIN_OFF_POLICY_GAP = 0.05, 0.2, 0.25
-"""The bounds to which the gap's limit is clamped. An off-policy run has no upper bound."""
+"""The bounds to which the threshold from `GAP_GROWTH` is clamped. An off-policy run has no upper bound."""
 
 Finding = str | Literal[False] | None
 
@@ -79,7 +79,7 @@ class Step:
 
     @property
     def has_gradient(self) -> bool:
-        """Whether the step had a gradient, apart from that of a KL term, an entropy bonus or a length penalty."""
+        """Whether the step had a gradient that didn't come only from a KL term, entropy bonus or length penalty."""
         if not self.metrics.get("actor/grad_norm"):
             return False
         algorithm = self.config.algorithm
@@ -101,9 +101,7 @@ def has_timed_out(response: Trajectory) -> bool:
 def timeouts_advice(responses: Sequence[Trajectory], config: Config) -> str:
     """Returns the likely cause of the responses' time-outs, and the keys to change."""
     if any((response.episode_stats or {}).get(FAILED) for response in responses):
-        return (
-            "Their agent raised an error or its process died, which counts as a time-out. The log has the first error."
-        )
+        return "The agent raised an error or its process died, which counts as a time-out. The log has the first error."
     if any(TIME_LIMIT in (response.episode_stats or {}) for response in responses):
         return (
             f"The environment or a tool probably hangs, or needs more than episode.max_seconds="

@@ -37,7 +37,7 @@ That time is subtracted from the clock of every running episode.
 LAST_SECONDS = 60.0
 """While an episode is within this many seconds of its time limit, each tick sends the run's heartbeat.
 
-The episode is then ended by its own limit, before the supervisor can declare the whole run stalled.
+This gives the limit time to end the episode, before the supervisor can declare the whole run stalled.
 """
 SLOW_FACTOR = 10
 """An episode is reported as slow only if it has taken this many times as long as the slowest recent episode."""
@@ -78,7 +78,7 @@ class EpisodeWatch:
 
     @classmethod
     def logging_only(cls, config: Config, timeout_score: Callable[[Prompt], Score]) -> "EpisodeWatch":
-        """Returns a watch that only logs each condition once. It is for `eval`, which has nowhere to store warnings."""
+        """Returns a watch for `eval`, which has nowhere to store warnings. Each condition is just logged, once."""
         logged: set[str] = set()
 
         def warn(condition: str, message: str) -> None:
@@ -160,7 +160,7 @@ class EpisodeWatch:
     def _find_slow(self) -> None:
         """Warns if the episodes of a few data rows take far longer than any recent episode.
 
-        If many rows are that slow, the task itself is slow, and there is no warning.
+        If many rows are slower than the recent episodes, the task itself is slow, and there is no warning.
         """
         least = self._config.health.slow_seconds
         busy = [(episode.clock.seconds, episode) for episode in self._busy()]

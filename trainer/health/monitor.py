@@ -1,7 +1,7 @@
 """Checks the health conditions at each step, gives each warning once, and stops a run that can't recover.
 
-When a run is stopped, its checkpoint holds the failure counts, and the work that failed is still to be done. So if the
-run is resumed without a fix, it stops at the same place, instead of advancing a little with each restart.
+When a check stops a run, the checkpoint keeps the failure counts, and the run resumes at the work that failed. So if
+the run is resumed without a fix, it stops at the same place, instead of advancing a little with each restart.
 """
 
 import hashlib
@@ -34,7 +34,7 @@ MAX_SKIPPED_UPDATES, MAX_TIMED_OUT_STEPS, MAX_SAMPLER_FAILURES = 3, 3, 2
 ALL_TIMED_OUT, SAMPLER = "all_timed_out", "sampler"
 """Two keys of `HealthState.streaks`.
 
-The other keys are the names in `CONDITIONS`, and the keys `actor` and `critic`, which count skipped updates.
+Its other keys are `actor` and `critic`, which count skipped updates, and the names in `CONDITIONS`.
 """
 
 _SWITCH = "to keep training regardless, set health.stop=false"
@@ -86,7 +86,7 @@ class HealthMonitor:
             self._publish()
 
     def check_prompts(self, prompts: Sequence[Prompt]) -> None:
-        """Warns if the prompts' tokens differ from the previous attempt's, although the data and settings don't."""
+        """Warns if the prompts' tokens have changed since the previous attempt, with the same data and settings."""
         digest, state = hashlib.sha256(), self._state
         for prompt in prompts:
             digest.update(Trajectory.of(prompt).token_ids.tobytes() if prompt.images else prompt.token_ids.tobytes())
@@ -196,7 +196,7 @@ class HealthMonitor:
             health.first_gap = metrics.get(GAP)
 
     def _mark_good_weights(self, batch: Batch) -> None:
-        """Records the step's starting weights as finite or healthy, if the step has shown that they were.
+        """Records whether the weights that the step started from gave finite gradients, and whether they were healthy.
 
         `HealthState.finite_updates` and `healthy_updates` identify weights by the number of updates that produced them.
 
@@ -213,7 +213,7 @@ class HealthMonitor:
             health.skipping_since_step = health.skipping_since_step or state.step
         if health.streaks.keys() & {NON_FINITE, "actor", "critic"}:
             return
-        # Responses are often truncated while a run learns, so truncation counts only once it has caused a warning.
+        # Responses are often truncated while a run learns, so truncation is unhealthy only after it causes a warning.
         is_healthy = all(
             name == TRUNCATION and count < CONDITIONS[name].steps for name, count in health.streaks.items()
         )

@@ -1,4 +1,4 @@
-"""Rolls a diverged run back to its last checkpoint with finite gradients, once the user has changed its inputs."""
+"""Rolls a diverged run back to its last checkpoint with finite gradients, if its settings, code or data changed."""
 
 import logging
 import time

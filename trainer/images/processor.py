@@ -23,7 +23,7 @@ Size = tuple[int, int]
 PROBE_SIZE = (320, 200)
 """The size of the blank image on which a processor is tried when it is loaded."""
 SHRINK_STEP = 0.97
-"""While an image has too many tokens, each try scales its sides by this factor or a smaller one."""
+"""An image with too many tokens is shrunk until it fits. Each round multiplies its sides by at most this factor."""
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 """The outputs of a processor that have a value for each token."""
 
@@ -51,7 +51,7 @@ class ImageProcessor:
             raise BadInput(f"{where}: the model's processor fails on a blank image: {error}") from error
         text = self._hf.tokenizer.decode(probe_ids := probe["input_ids"][0])
         self.margins = text[: len(text) - len(text.lstrip())], text[len(text.rstrip()) :]
-        """The white space that the processor puts before and after an image. It is tokenized with the adjacent text."""
+        """The white space that the processor adds before and after an image, to be tokenized with the adjacent text."""
         if self.embedding_id not in probe_ids or "cross_attention_mask" in probe:
             raise BadInput(f"model.path: Baton can't show images to {model.path}, which doesn't read them as tokens")
         self._is_uniform = set(probe_ids) == {self.embedding_id} and hasattr(self._hf, "_get_num_multimodal_tokens")

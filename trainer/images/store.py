@@ -55,7 +55,7 @@ def _connect(pack: Path) -> sqlite3.Connection:
 
 
 class PackIndex:
-    """Looks up the images of a pack by the names under which the data's rows refer to them. It reads no pixels."""
+    """Looks up the images of a pack by the names that the data's rows use for them. It reads no pixels."""
 
     def __init__(self, pack: Path) -> None:
         self._file, self._database = str(pack), _connect(pack)

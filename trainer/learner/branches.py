@@ -69,8 +69,8 @@ class WholeEpisodes:
     def token_outputs(self, outputs: TokenOutputs) -> TokenOutputs:
         """Expands the model's outputs to whole episodes.
 
-        The other branches' log-probs and entropy come from `Sample.current`. If that field is None, placeholder values
-        are used. The gradient is then correct only for a loss that treats each token separately.
+        The other branches' log-probs and entropy come from `Sample.current`. If that field is None, the sampler's
+        log-probs and zero entropy are used. The gradient is then correct only if the loss treats each token separately.
         """
         log_probs = self.fill(
             outputs.log_probs, lambda s: s.sampler_log_probs if s.current is None else s.current[:, 0]

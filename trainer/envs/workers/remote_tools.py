@@ -25,7 +25,7 @@ class StateLost(BaseException):
     def __init__(self, is_suspect: bool) -> None:
         super().__init__()
         self.is_suspect = is_suspect
-        """Whether the worker was running one of this episode's calls."""
+        """Whether the worker died during one of this episode's calls, so that this episode may be the cause."""
 
 
 @dataclass
@@ -34,7 +34,7 @@ class RemoteTool:
     pool: WorkerPool
     semaphore: UntimedSemaphore
     worker: Worker | None = None
-    """The worker that holds the episode's state. `ToolCalling` sets it for each episode that has a tool with state."""
+    """The worker that holds the episode's tool state. `ToolCalling` sets it if the episode has a stateful tool."""
 
     def open(self, prompt: Prompt) -> Session:
         row = replace(prompt, token_ids=prompt.token_ids[:0], messages=())

@@ -79,7 +79,7 @@ class Worker:
         sys.stdout.flush()
 
     async def _beat(self, is_private: bool) -> None:
-        """Sends heartbeats while the event loops run, and reports the line of user code at which each episode waits."""
+        """Sends heartbeats unless an event loop is blocked. They report the line at which each episode's code waits."""
         sent: dict[int, str | None] = {}
         with contextlib.suppress(WorkerLost):
             while True:
