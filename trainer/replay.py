@@ -1,4 +1,4 @@
-"""Trains on a file of saved rollouts once, without a sampler, so that a loss or an estimator can be debugged."""
+"""Runs one training step on a file of saved rollouts, without a sampler, to debug a loss or an advantage estimator."""
 
 import itertools
 import logging

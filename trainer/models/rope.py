@@ -36,7 +36,7 @@ def lost_theta(hf_config: Mapping[str, Any]) -> float | None:
     """Returns the model's RoPE base (`rope_theta`) if transformers would ignore it, or else None.
 
     The base is lost when `rope_scaling` is added to a config that has `rope_parameters`, because `rope_scaling` then
-    replaces `rope_parameters` entirely.
+    replaces `rope_parameters` entirely. A base that equals the model type's default doesn't count as lost.
     """
     scaling = hf_config.get("rope_scaling")
     theta: float | None = (hf_config.get("rope_parameters") or {}).get("rope_theta")

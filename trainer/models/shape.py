@@ -17,7 +17,7 @@ from trainer.models.tensor_names import is_skipped, language_model_name
 
 _LAYER_INDEX = re.compile(r"\.(\d+)\.")
 _ASSUMED_ACTIVATION_BYTES = 64
-"""An unknown layer is assumed to keep this many bytes times the hidden size for each token's backward pass.
+"""The activation memory that an unknown layer is assumed to keep, in bytes per token and per hidden unit.
 
 The figure is that of a Llama layer.
 """
@@ -47,7 +47,7 @@ class ModelShape:
     def of(cls, files: ModelFiles) -> ModelShape | None:
         """Returns a model's shape, or None if its layers are unknown and its weights are not downloaded.
 
-        Even if the `model_type` is unknown, the layers count as known if the stored weights exactly fit Llama's layers.
+        The layers are known if `model_type` is in `KNOWN_TYPES`, or if the stored weights match Llama's layers in size.
         """
         settings, shape = files.text_config, cls.read(files.text_config)
         if shape and settings.get("model_type") in KNOWN_TYPES:
@@ -143,7 +143,7 @@ def _stored_matrices(files: ModelFiles) -> dict[str, tuple[int, ...]]:
 
 def _is_like_llama(settings: Mapping[str, Any], shape: ModelShape, matrices: Mapping[str, tuple[int, ...]]) -> bool:
     """Returns whether a model's weight files confirm that it has Llama's layers, although its type is unknown."""
-    # Matching sizes prove nothing in two cases. Remote code (`auto_map`) may compute anything with the weights. And
-    # without `layer_types`, only the model's code says which layers use the sliding window.
+    # Matching sizes prove nothing in two cases: if the model has remote code (`auto_map`), which may compute anything
+    # with the weights, and if it has a sliding window but no `layer_types` to say which layers use the window.
     is_opaque = "auto_map" in settings or (settings.get("sliding_window") and not settings.get("layer_types"))
     return not is_opaque and shape.parameters == sum(map(math.prod, matrices.values()))

@@ -1,4 +1,4 @@
-"""Checks from a model's `config.json` that Baton can train it correctly with the configured sizes."""
+"""Checks that Baton can train a model correctly with the run's config, from its `config.json` and weight files."""
 
 from collections.abc import Iterator
 from importlib.metadata import version

@@ -31,7 +31,10 @@ def is_vision(name: str) -> bool:
 
 
 def in_nested_tower(name: str) -> str:
-    """Inserts `vision_model.` after `vision_tower.` in a name, as published files and vLLM do for SigLIP and CLIP."""
+    """Inserts `vision_model.` after `vision_tower.` in a tensor's name.
+
+    Published weight files and vLLM use this longer name for the tensors of SigLIP and CLIP towers.
+    """
     return re.sub(r"\bvision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", name)
 
 

@@ -15,7 +15,7 @@ from trainer.models.tensor_names import is_skipped, is_vision
 TOWER_RECORD = "tower.json"
 """A checkpoint has a file of this name if its vision tower was trained."""
 CACHED_IMAGE_TOKENS = 8192
-"""The size, in image tokens, of the cache of tower outputs in each learner rank and each torch sampler.
+"""Each learner rank and each torch sampler caches the tower's outputs for up to this many image tokens.
 
 The responses of a group have the same images, so they can reuse these outputs.
 """
@@ -28,7 +28,7 @@ def why_blind(files: ModelFiles) -> str | None:
         return None
     return (
         f"the run has images, and the model in {files.folder} has no vision tower. Choose a vision-language model, or "
-        "rename the data's column of images to ignore it"
+        "rename the data's image column so that Baton ignores it"
     )
 
 

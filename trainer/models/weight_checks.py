@@ -29,13 +29,13 @@ _WRAPPERS = {
     "base_model.model.": "PEFT",
     "base_layer.": "PEFT",
 }
-"""Each key is a text that a wrapper inserts into tensor names. The value is the name of that wrapper."""
+"""Maps each string that a wrapper inserts into tensor names to the name of that wrapper."""
 _LAYER = re.compile(r"((?:.*?\.)??(?:layers?|h|blocks))\.(\d+)\.")
 _EMBEDDING = re.compile(r"(?:^|\.)(?:embed_tokens|wte|word_embeddings|embed_in)\.weight$")
 
 
 def fit_errors(files: ModelFiles, head: Head, trust_remote_code: bool) -> Iterator[str]:
-    """Yields a message for each way in which the weights don't fit the config. Incomplete files are not checked."""
+    """Yields a message for each mismatch between the weights and `config.json`, unless the files are incomplete."""
     if any(files.weight_errors()):
         return
     hf_config, (stored, towers) = files.text_config, _split_tensors(files)
@@ -84,7 +84,7 @@ def _split_tensors(files: ModelFiles) -> tuple[dict[str, TensorHeader], dict[str
 
 
 def _expected_shapes(files: ModelFiles, stored: Tensors) -> Shapes | None:
-    """Returns the shapes of the language model's tensors, or None if the shapes or stored names are unknown."""
+    """Returns the expected shapes of the language model's tensors, or None if its layout or its naming is unknown."""
     if files.has_nested_config and "embed_tokens.weight" not in stored:
         return None
     return base_model_shapes(files.text_config, stored)
@@ -109,7 +109,7 @@ def _with_head(base: Shapes, hf_config: Mapping[str, Any], stored: Tensors, head
     """Returns the expected shapes of the base model, with the head's weight added."""
     embedding = base["embed_tokens.weight"]
     if head != "language":
-        # A critic's files may lack `score.weight`, because the value head is then newly initialized.
+        # A critic's files may lack `score.weight`. The value head is then newly initialized.
         return base | ({"score.weight": (1, embedding[1])} if head == "reward" or "score.weight" in stored else {})
     shapes = base | {"lm_head.weight": embedding}
     if hf_config.get("tie_word_embeddings"):
@@ -160,7 +160,7 @@ def _general_problems(hf_config: Mapping[str, Any], stored: Tensors, head: Head)
     # For a decoder taken from BART or a similar model, `num_hidden_layers` counts the layers of the absent encoder.
     layers = hf_config.get("decoder_layers") or hf_config.get("num_hidden_layers") or hf_config.get("n_layer")
     found = {match.groups() for name in stored if (match := _LAYER.match(name))}
-    # The layers are counted only in a model with one stack. With several stacks, it is unclear what the config counts.
+    # If the model has several stacks of layers, it is unclear which of them the config counts, so none is checked.
     if len({stack for stack, _ in found}) == 1 and isinstance(layers, int) and len(found) < layers:
         yield f"they have {len(found)} layers instead of {layers}. Use the config.json that was saved with them"
     vocabulary = hf_config.get("vocab_size")

@@ -17,8 +17,8 @@ IMPORT_SECONDS = 120.0
 def check_rewards(config: RewardConfig) -> None:
     """Checks every reward function and its options. Custom functions are imported in a child process, but not called.
 
-    Raises BadInput with all the errors. If a missing package or an unreachable service is the only problem, the
-    exception is the subclass MissingPackage or NeedsNode, because the function may still load on a compute node.
+    Raises BadInput with all the errors. If the only problem is a missing package or an unreachable service, the
+    function may still load on a compute node, so the subclass MissingPackage or NeedsNode is raised instead.
     """
     errors = ErrorCollector()
     from_files = {}

@@ -37,7 +37,7 @@ class Evidence:
     missing_file: str | None
     """The file that the function could not find, if any. A program that `subprocess` could not find doesn't count."""
     missing_fields: tuple[str, ...]
-    """The keys that the function looked up in `extra_info`, and that the row lacks or leaves null."""
+    """The keys whose lookup in `extra_info` gave None or raised KeyError."""
     used_network: bool
     """Whether the import or any call has used the network. If so, a swallowed network error may explain the failure."""
 
@@ -65,8 +65,8 @@ def evidence_of(error: BaseException, fields: WatchedFields) -> Evidence:
     missing_files = (
         # numpy names the file only in its message.
         str(cause.filename or str(cause).removesuffix(" not found."))
-        # `__context__` is not examined. It may be an exception that the function was handling, such as for a missing
-        # cache file, and that is not the cause of the failure.
+        # `__context__` is not examined, because it may be an unrelated exception that the function was handling, such
+        # as a missing cache file.
         for cause in (error, error.__cause__)
         if isinstance(cause, FileNotFoundError) and Path(frames[-1].filename).name != "subprocess.py"
     )

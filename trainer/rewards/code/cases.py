@@ -40,7 +40,7 @@ Case = StdinCase | CallCase | ScriptCase
 def read_cases(truth: Any, extra_info: Mapping[str, Any]) -> list[Case]:
     """Returns a row's tests. Raises ValueError if there are none, since every program would then pass.
 
-    Each ValueError in this module has a message without a subject. The caller puts "the ground truth" in front.
+    An error's message, such as "holds no tests", continues a sentence that the caller starts with "the ground truth".
     """
     cases = _read(_from_json(truth), extra_info)
     if not cases:

@@ -17,7 +17,7 @@ from trainer.rewards.code.options import CodeOptions
 from trainer.system.sandbox import Execution, Limits, Sandbox
 
 TOLERANCE = 1e-6
-"""How far a number with a decimal point may be from the expected one, absolutely or relatively."""
+"""The absolute and relative tolerance for comparing a result with an expected floating-point number."""
 
 _BLOCK = re.compile(r"^[ \t]*```[ \t]*([\w+#]*)[^\n]*\n(.*?)```", re.DOTALL | re.MULTILINE)
 _DECIMAL = re.compile(r"[-+]?\d*\.\d+(e[-+]?\d+)?", re.IGNORECASE)
@@ -59,7 +59,7 @@ def compute_score(
         result = _run_case(program, case, sandbox, options.limits)
         passed += result == "passed"
         outcome = result if outcome == "passed" else outcome
-        # A program that hangs would take the whole limit again for each further test.
+        # After a timeout the remaining tests count as failed, since a program that hangs would time out on each one.
         if result == "time_limit" or (result != "passed" and not options.partial_credit):
             break
     is_right = passed == len(cases)

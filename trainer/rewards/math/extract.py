@@ -38,7 +38,7 @@ class Answer:
     text: str
     position: int
     listed: tuple[str, ...] = ()
-    """The contents of the last box and of the boxes directly before it. Together they may be one multi-part answer."""
+    """The contents of the last box and of the boxes directly before it, which may be the parts of one answer."""
 
 
 def final_answer(response: str, answer_format: str) -> Answer | None:

@@ -7,7 +7,7 @@ _STYLED = re.compile(r"\\(?:text|textbf|mathbf|mathrm)\{([^{}]*)\}")
 _PLAIN_WORDS = re.compile(r"[A-Za-z ]{3,}|[Nn][Oo]")
 _SYMBOLS = str.maketrans({"\u03c0": r"\pi ", "\u00d7": r"\times ", "\u00f7": "/", "\u00b0": r"^\circ"})
 _VARIABLES = re.compile(r"[abcxyz]+|[u-z]+|[ijk]+|[abcd]{4}|[abcde]{5}|[a-z](?: [a-z])+|(?ai:[b-df-hj-np-tv-z]{3,4})")
-"""Matches a product of variables: the usual variable names, letters separated by spaces, or 3 to 4 non-vowels."""
+"""Matches a product of variables: usual letters such as `xyz`, letters separated by spaces, or 3 to 4 consonants."""
 _REWRITES = (
     (r"\\?\$|(?<!\\)\\[()]", ""),
     (r"(?<=\d)(?:\{,\}|,\\!\s*|\\,)(?=\d{3}(?!\d))", ""),

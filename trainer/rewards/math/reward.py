@@ -27,7 +27,7 @@ _LITERALS = (
 )
 """Patterns for answers that are compared literally: a number with a base, a time of day, and a.m. or p.m.
 
-math-verify would ignore the base and the a.m. or p.m., and read a time as a ratio.
+math-verify would ignore the base, would read a time as a ratio, and would ignore "a.m." and "p.m.".
 """
 _LETTERS = re.compile(r"[a-z ]{3,}")
 _PRED_CHARACTERS = 100
@@ -97,7 +97,7 @@ def _parse(latex: str) -> list[Any]:
 def _differ_literally(first: str, second: str) -> bool:
     """Returns whether two answers differ in a way that math-verify would miss.
 
-    They do if they are different words, or if the same pattern in `_LITERALS` captures different text from each.
+    This is so if they are different words, or if a pattern in `_LITERALS` matches both but captures different text.
     """
     texts = (plain_text(first).lower(), plain_text(second).lower())
     # math-verify would read a word as a product, in which the order of the letters doesn't matter.
@@ -126,7 +126,7 @@ def _differ_in_value(first: Any, second: Any) -> bool:
         isinstance(expr, sympy.Expr) and expr.is_number and not expr.has(sympy.UnevaluatedExpr) for expr in pair
     ):
         return False
-    # A relative tolerance is useless at zero, and an expression that equals zero evaluates to rounding noise.
+    # Zero is compared symbolically, since a relative tolerance would take any rounding error for a difference.
     if any(expr.is_zero for expr in pair):
         return any(expr.is_zero is False for expr in pair)
     a, b = (expr.evalf(_DIGITS_COMPARED) for expr in pair)
@@ -137,7 +137,7 @@ def _differ_in_value(first: Any, second: Any) -> bool:
 
 
 def _canonical(parsed: Any) -> str:
-    """Returns text that is the same for equal answers, for majority voting. It is empty if the value is too large."""
+    """Returns the canonical text by which majority voting groups equal answers, or "" if the value is too large."""
     if isinstance(parsed, str):
         return plain_text(parsed)
     if _is_huge(parsed):
@@ -154,8 +154,8 @@ def _is_huge(parsed: Any) -> bool:
     Without this check, a correct answer such as 2^{2023!} would time out while its `pred` field is computed.
     """
     growing = (sympy.Pow, sympy.factorial)
-    # `sizes` holds the exponents and the factorials' arguments. A power or factorial inside a size counts as huge,
-    # except x^-1, which is how sympy writes a division.
+    # `sizes` holds the exponents and the factorials' arguments. If one of them itself contains a power or a factorial,
+    # the expression counts as huge. The power x^-1 is exempt, because that is how sympy writes a division.
     sizes = [expr.args[-1] for expr in parsed.atoms(*growing)]
     return any(
         any(inner.args[-1] != -1 for inner in size.atoms(*growing))

@@ -31,7 +31,7 @@ class Survey:
     unsure: list[list[int]]
     """The truths whose text changes when they are written into a response and extracted again."""
     formulas: list[list[int]]
-    """The truths whose text doesn't change and is not a whole number. In training, they go through math-verify."""
+    """The truths that are extracted unchanged, apart from whole numbers. In training, they go through math-verify."""
     lists: list[int]
     """The rows whose truth is a list of several items."""
     skipped: int
@@ -63,8 +63,8 @@ def survey_truths(rows: SourceRows, options: MathOptions) -> Survey:
 def is_mostly_unmatched(survey: Survey, problems: Mapping[int, str]) -> bool:
     """Returns whether so many truths can't be matched that the source's scores mean nothing.
 
-    This is the case if more than half of the source's rows are bad. But if there are fewer than `MIN_REFUSED_ROWS` bad
-    rows, they only waste a few samples. They are then tolerated, unless they make up over half of the whole data set.
+    This is the case if more than half of the source's rows are in `problems`. Fewer than `MIN_REFUSED_ROWS` such rows
+    waste only a few samples, so they are tolerated unless they make up over half of the whole data set.
     """
     share = len(problems) / (len(survey.rows.truths) - survey.skipped)
     return share > 0.5 and (len(problems) >= MIN_REFUSED_ROWS or share * survey.rows.share > 0.5)

@@ -55,7 +55,7 @@ def accepted_answers(truth: Any, list_truth: str) -> list[str]:
 
 
 def answer_text(answer: Answer, truth: str) -> str:
-    """Returns the normalized text to compare with a truth. Adjacent boxes are joined if the truth has several parts."""
+    """Returns the answer as normalized text. If `truth` has several parts, the answer's adjacent boxes are joined."""
     several = len(answer.listed) > 1 and not as_integer(truth) and ("," in truth or r"\pm" in truth)
     return normalize(", ".join(answer.listed) if several else answer.text)
 
@@ -84,7 +84,7 @@ def shape_problem(truth: Any, list_truth: str) -> str | None:
 
 
 def matches_own_text(truth: Any, options: MathOptions) -> bool:
-    """Returns whether a text comparison is enough for `math` to accept the truth itself as an answer.
+    """Returns whether `math` accepts a response that states the truth, without needing math-verify to decide.
 
     The truth is written into a response, and the answer is extracted from that response. If the answer has the same
     text as the truth, `math` is sure to accept it. Otherwise only math-verify can tell whether the two are equal.

@@ -1,6 +1,6 @@
 """Scores responses with the reward functions, which run in worker processes, and decides what a failed call means.
 
-- A call that raises an exception is retried up to `reward.retries` times, with growing waits.
+- A call that raises an exception is retried up to `reward.retries` times, with backoff. Then RewardError is raised.
 - If a call exceeds the time or memory limit, the response gets `reward.timeout_score`. An async call first gets one
   more try:
   - If the worker cancelled the call at the time limit, the second try shares a worker with other calls, as usual.
@@ -53,7 +53,7 @@ log = logging.getLogger(__name__)
 
 
 def worker_count(config: RewardConfig) -> int:
-    """Returns `reward.workers`, or by default half of the usable cores, up to `MAX_DEFAULT_WORKERS`."""
+    """Returns `reward.workers` if it is set, or else half of the usable cores but at most `MAX_DEFAULT_WORKERS`."""
     return config.workers or max(1, min(MAX_DEFAULT_WORKERS, len(os.sched_getaffinity(0)) // 2))
 
 
