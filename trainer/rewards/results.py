@@ -10,9 +10,9 @@ from typing import Any
 from trainer.score import Score
 
 MAX_FIELD = 1e300
-"""A numeric field of at least this magnitude becomes null.
+"""A number of at least this magnitude in the extra fields of a reward's result becomes null.
 
-A field may hold any number that the model wrote, and the field's mean over the batch must not overflow.
+A function may copy any number from the response into a field, and the field's mean over the batch must not overflow.
 """
 
 
@@ -60,8 +60,8 @@ def _without_arrays(value: Any) -> Any:
 def json_safe(value: Any) -> Any:
     """Converts a value to the built-in types that JSON can hold.
 
-    Even an instance of a subclass of these types is converted, because the controller can't import the user's classes
-    to unpickle it.
+    Subclasses, such as a user's subclass of `dict`, become the plain type too. The controller can't import the user's
+    classes, so it could not unpickle them.
     """
     value = _without_arrays(value)
     if value is None or isinstance(value, bool):

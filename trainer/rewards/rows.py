@@ -35,7 +35,7 @@ class SourceRows:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A hash that is equal for equal rows, however their prompts were tokenized."""
+        """A hash of the ground truths, the sample rows and `share`. It doesn't depend on the tokenizer."""
         samples = [(prompt.row, prompt.extra_info) for prompt in self.samples]
         return hashlib.sha256(pickle.dumps((self.truths, samples, self.share))).hexdigest()
 

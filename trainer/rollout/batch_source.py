@@ -14,14 +14,17 @@ class BatchSource(ABC):
     uses_samplers = False
     """Whether the samplers must hold the current weights before a batch is requested."""
     filtered_groups: Sequence[Group] = ()
-    """The groups that the filter dropped from the last batch. Only those that go into the rollout file are kept."""
+    """The groups that the filter dropped from the last batch and that are to be written to the rollout file."""
 
     @abstractmethod
     async def next_batch(self) -> tuple[list[Group], Metrics]:
         """Returns the groups of the next step, and metrics about how they were collected."""
 
     def finished_groups(self) -> list[tuple[Group, int]]:
-        """Returns the groups that are certain to be in the next batch, each with the highest index it can get there."""
+        """Returns the scored groups that are certain to be in the next batch, each with an upper bound on its index.
+
+        The index turns out lower if the filter drops an earlier group that is still unfinished.
+        """
         return []
 
     def resume(self) -> None:  # noqa: B027

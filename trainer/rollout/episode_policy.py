@@ -27,8 +27,8 @@ class EpisodePolicy:
     store: Callable[[Trajectory], object]
 
     async def __call__(self, trajectory: Trajectory) -> Trajectory:
-        # If the episode is being resumed, the first call continues `self.saved` and ignores its argument. A saved
-        # trajectory with `calls` is not continued here: it is an agent's, and the agent's environment resumes it.
+        # In a resumed episode, the first call continues `self.saved` instead of `trajectory`. The exception is an
+        # agent's saved trajectory, which has `calls`: the agent's environment resumes that one.
         saved, self.saved = self.saved if self.saved and not self.saved.calls else None, None
         trajectory = (saved or trajectory).truncate(self.sampling.max_response_tokens)
         self.record(trajectory)

@@ -8,14 +8,14 @@ from itertools import groupby
 import numpy as np
 
 MAX_LOAD_RATIO = 1.125
-"""A replica may take this multiple of the mean load, rounded up, before a group is split across replicas."""
+"""A replica counts as overloaded once its load reaches this multiple of the mean load, rounded up."""
 LONG_PROMPT_SHARE = 1 / 8
-"""A group stays on one replica if its prompt's length is at least this fraction of `max_response_tokens`."""
+"""A prompt is long if it has at least this fraction of `max_response_tokens`. Its group then prefers one replica."""
 
 
 @dataclass(eq=False)
 class Affinity:
-    """Says which replica may have an episode's prefix cached: its group's replica, or the replica of its last turn."""
+    """An episode's preferred replica: the one that ran its last request, or at first the one that its group uses."""
 
     group_id: int
     replica: int | None = None

@@ -3,7 +3,7 @@
 Each prompt of the stream becomes a group, whose id is its position in the stream. A group has these states:
 
     not admitted
-         |  _admit: more groups are needed to fill the batches that may be generated now
+         |  _admit: more groups are needed for the batches that the staleness limit allows
          v
     generating <--------+    in `state.in_flight`, with a task in `_episodes` for each unscored episode,
          |              |    and then a task for the reward functions that score the whole group
@@ -25,9 +25,9 @@ The pool and its episodes run on the controller's event loop. Each arrow means "
       |                                                                  +--> tools and reward function
       +--update_weights--> SamplerGroup, which interrupts the samplers and holds all requests until the update ends
 
-The episode tasks keep running while the loop trains. Version v of the weights is the result of v training steps.
-Let s be the maximum staleness. A token that version v sampled may be trained on by versions v to v + s, so the samplers
-may work up to s batches ahead of the learner:
+Version v of the weights is the result of v training steps. Let s be the maximum staleness. A token that version v
+sampled may be trained on by versions v to v + s, so the samplers may work up to s batches ahead of the learner. If s is
+above 0, the episode tasks keep running while the loop trains.
 
     mode           s                       what happens at a weight update
     sync           0                       nothing is being generated
@@ -103,7 +103,7 @@ class RolloutPool(BatchSource):
         self._passing_count = 0
         """The number of true values in `_filter_results`."""
         self._timed_out_count = 0
-        """How many of the groups that were dropped from the next batch had only timed-out responses."""
+        """The number of groups dropped so far in this step in which every response timed out."""
         self._changed = asyncio.Event()
 
     def resume(self) -> None:
@@ -242,8 +242,8 @@ class RolloutPool(BatchSource):
         state, spec = self._state, self._spec
         count, wanted = spec.batch_groups, spec.batch_groups * self._batches_ahead()
         if spec.max_filtered_batches and wanted > count and not spec.staleness.drain_before_sync:
-            # The target is lowered by half a batch, because the pass rate is only an estimate. If too many groups
-            # passed, the extra groups would be too stale by the time that a batch had room for them.
+            # Aim half a batch lower, because the pass rate is only an estimate. If more groups passed than expected,
+            # the extra ones would become too stale before a batch had room for them.
             wanted -= count // 2
         passed = len(state.accepted) + self._passing_count
         seen = len(state.accepted) + len(state.filtered) + len(self._filter_results)
@@ -303,9 +303,9 @@ class RolloutPool(BatchSource):
             self._cancelled.add(task)
 
     def _episode_ended(self, group_id: int, task: asyncio.Task[None]) -> None:
-        """Forgets a finished task, passes on its error, and admits more groups if it was its group's last task.
+        """Removes a finished task from `_episodes`, and admits more groups if it was its group's last task.
 
-        A task is live unless the pool itself has cancelled it. Only a live task's error is passed on.
+        If the task failed, `_fill_batch` raises its error, unless the pool itself had cancelled the task.
         """
         is_live = task in self._episodes[group_id]
         self._cancelled.discard(task)

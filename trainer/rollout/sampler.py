@@ -102,7 +102,10 @@ class Sampler(Protocol):
         """Frees the device's memory for the learner. The weights may be lost. The next update wakes the replica."""
 
     async def begin_update(self) -> None:
-        """Reclaims the memory for the weights, but not yet for the KV cache. No request may be running."""
+        """Prepares to load weights. After `sleep`, it reallocates their memory, but not yet the KV cache.
+
+        No request may be running.
+        """
 
     async def load_bucket(self, bucket: Bucket) -> None: ...
 

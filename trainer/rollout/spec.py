@@ -32,7 +32,7 @@ class GroupRequest:
 
 @dataclass(frozen=True)
 class StalenessPolicy:
-    """How far generation may run ahead of training. This is the only difference between the training modes."""
+    """How far generation may run ahead of training. The pool knows nothing else about `trainer.mode`."""
 
     max_staleness: int = 0
     """The number of steps by which the weights that sample a token may lag behind the weights that train on it."""

@@ -54,7 +54,7 @@ class HostPayload:
     data: NDArray[np.uint8]
 
     def receive(self, size: int, device: torch.device) -> Tensor:
-        # An array that is shared with other processes is read-only. torch needs a writable array, so it is then copied.
+        # torch needs a writable array, so `np.require` copies one that is shared between processes and so read-only.
         return torch.from_numpy(np.require(self.data, requirements="W"))
 
 
@@ -138,7 +138,7 @@ class IpcTransport:
 class BroadcastPayload:
     """Identifies one member of the broadcast group.
 
-    Member 0 is the sending rank. Each replica adds one more member: its device with the index `lane`.
+    Member 0 is the sending rank. The other members are one device from each replica: the device with index `lane`.
     """
 
     rendezvous: Rendezvous

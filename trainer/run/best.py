@@ -45,8 +45,8 @@ def read_scores(run: RunFolder) -> dict[str, dict[int, float]]:
 def ranking_metric(run: RunFolder, names: list[str]) -> str | None:
     """Returns the metric among `names` by which the run's checkpoints are ranked.
 
-    The metric that `checkpoint.keep_best` names is the first choice. Otherwise it is the mean accuracy or the loss of
-    the first validation set. The sets in the run's config come before the sets that only `eval` has scored.
+    This is the metric that `checkpoint.keep_best` names, if it is among them, and otherwise the mean accuracy or the
+    loss of the first validation set. The sets in the run's config come before the sets that only `eval` has scored.
     """
     sets: list[str] = []
     with contextlib.suppress(BadInput, KeyError, TypeError):
@@ -61,8 +61,8 @@ def ranking_metric(run: RunFolder, names: list[str]) -> str | None:
 
 def find_best(run: RunFolder) -> Best | None:
     """Returns the best checkpoint, or None if no checkpoint has a score. The earliest one wins a tie."""
-    # A checkpoint with a serial number, such as `step-000012-1`, is left out. Its weights are not exactly the weights
-    # that were scored at its step.
+    # A checkpoint with a serial number, such as `step-000012-1`, is left out. It may be from mid-step, so its weights
+    # may differ from those that were scored at its step.
     kept = {step for step, serial in map(checkpoint_order, run.checkpoint_paths()) if step and not serial}
     scores = read_scores(run) if kept else {}
     usable = [name for name, by_step in scores.items() if kept & by_step.keys()]

@@ -67,7 +67,7 @@ def result_folder(run: RunFolder, weights_name: str, set_name: str) -> Path:
 
 
 def read_results(run: RunFolder, step: int | None = None) -> Iterator[Result]:
-    """Yields the run's results in the order of their steps. Checkpoints that were saved in mid-step are left out."""
+    """Yields the run's results by step. It skips checkpoints with a serial number, which may be from mid-step."""
     for folder in list_folder(run.evals) if step is None else [run.evals / step_name(step)]:
         if is_checkpoint_name(folder.name) and checkpoint_order(folder)[1] == 0:
             yield from filter(None, map(Result.read, list_folder(folder)))
@@ -121,9 +121,9 @@ class Request:
     checkpoints: list[str | None] = field(default_factory=list)
     """The folders of the checkpoints to evaluate, in the order of their steps. None stands for the starting model."""
     selection: str | None = None
-    """The user's choice of steps, such as `best`. It is set only if the job waits for the run to finish.
+    """The user's choice of steps, such as `best`, if the job waits for the run to finish. None for other jobs.
 
-    The job then turns this choice into checkpoints once the run has finished.
+    The job looks up the matching checkpoints once the run has finished.
     """
     follows_attempt: int | None = None
     """For a validation job, the number of the first training attempt that the job watches. None for other jobs.

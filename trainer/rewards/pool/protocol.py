@@ -43,8 +43,7 @@ def grading_keys(config: RewardConfig, data_source: str) -> list[str]:
 def with_num_turns(extra_info: Mapping[str, Any], model_turns: int) -> dict[str, Any]:
     """Returns a row's `extra_info` with verl's `num_turns` added. A row that already has `num_turns` keeps its value.
 
-    verl counts the prompt, each of the model's turns, and each reply between two model turns, which makes twice
-    `model_turns` in all.
+    verl's count is `2 * model_turns`: the prompt, the model's turns, and the tool or user turns between them.
     """
     own = extra_info.get("num_turns")
     return {**extra_info, "num_turns": 2 * model_turns if own is None else own}
@@ -165,8 +164,8 @@ async def receive(reader: asyncio.StreamReader) -> Any:
 async def finishes_within(future: asyncio.Future[Any], limit_seconds: float) -> bool:
     """Returns whether the future finishes within the limit.
 
-    The wait is split into slices. If this event loop stalls or the job is suspended, the pause uses up only one slice,
-    so it doesn't cause a false timeout.
+    The limit is split into several short waits. If the event loop stalls or the Slurm job is suspended, the pause uses
+    up only one of them, so it doesn't cause a false timeout.
     """
     for _slice in range(_TIMEOUT_SLICES):
         done, _ = await asyncio.wait([future], timeout=limit_seconds / _TIMEOUT_SLICES)

@@ -30,7 +30,7 @@ ASYNC_CALLS_PER_WORKER = 32
 START_SECONDS = 600.0
 """The time limit on a worker's start. Many workers may import a large library from a cold file system at once."""
 GRACE_FACTOR = 1.5
-"""The controller waits this many times an async call's time limit for the reply.
+"""How long the controller waits for an async call's reply, as a multiple of the call's time limit.
 
 The worker normally cancels the call at the limit. If it still hasn't replied after this longer wait, it is stuck.
 """
@@ -47,6 +47,7 @@ class Job:
     outcome: asyncio.Future[Outcome] = field(compare=False)
     clock: EpisodeClock = field(compare=False)
     needs_whole_worker: bool = field(default=False, compare=False)
+    """Whether the call must run alone on its worker, even if the function is async."""
 
 
 class Slots:

@@ -1,8 +1,8 @@
 """The watchdog process, which runs one grading worker, enforces its memory limit, and cleans up all its processes.
 
 A worker that hangs in C code can't watch itself, so this small process watches it. The watchdog's standard input is a
-socket to the controller. When the controller closes its end, the watchdog kills all its descendants and writes back how
-the worker ended. The watchdog starts with `STOP_SIGNALS` blocked and never unblocks them, so they can't kill it.
+socket to the controller. At end-of-file on that socket, the watchdog kills all its descendants and writes back how the
+worker ended. The watchdog starts with `STOP_SIGNALS` blocked and never unblocks them, so they can't kill it.
 
 Python runs this module with `-S` so that it starts quickly. Its imports must therefore need only the standard library.
 """
@@ -34,7 +34,7 @@ def watch(controller: int, memory_bytes: int, channel: int, command: list[str]) 
 
     `controller` is a process id, and `channel` is the file descriptor of the worker's socket to the controller.
     """
-    # Orphans become our children, so even a process that left the worker's session is found.
+    # Orphans become our children, so we can find and kill even a process that left the worker's session.
     adopt_orphans()
     worker = subprocess.Popen(
         command,

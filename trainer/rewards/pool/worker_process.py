@@ -53,7 +53,7 @@ class WorkerProcess:
         self.traits = traits
         self.on_service: Callable[[UsesService], None] = lambda message: None
         self.needs_restart = False
-        """Whether a call exceeded a limit or found the worker dead. Such a worker must get no more calls."""
+        """Whether the worker has died, or has failed to answer a call in time. It must then get no more calls."""
         self._functions = functions
         self._writer = writer
         self._pending: dict[int, asyncio.Future[Outcome | None]] = {}
@@ -136,8 +136,8 @@ async def running_worker(
         if loaded.errors:
             kinds = {type(error) for error in loaded.errors}
             if kinds == {MissingPackage, NeedsNode}:
-                # Either error may go away on a compute node. MissingPackage wins, so that the caller still looks for
-                # the package in the job's environment.
+                # Neither error proves that loading will fail on a compute node. Both are raised as MissingPackage, so
+                # that the caller still looks for the package in the job's environment.
                 kinds = {MissingPackage}
             errors = dict.fromkeys(message for error in loaded.errors for message in error.errors)
             raise (kinds.pop() if len(kinds) == 1 else BadInput)(*errors)
