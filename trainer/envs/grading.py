@@ -17,8 +17,8 @@ from trainer.types import Group, Ints, Prompt, Trajectory
 def quoting(text: str, turns: Sequence[Text]) -> Text:
     """Returns the plain and the tagged form (see `Text`) of a text that user code has built.
 
-    The plain form is `text` itself. In the tagged form, a turn of the model that `text` quotes in full is replaced by
-    the tagged form of that turn, which has the thinking in `<think>` tags.
+    The plain form is `text` itself. Where `text` quotes one of the model's `turns` in full, the tagged form has that
+    turn's tagged text instead, with the thinking in `<think>` tags.
     """
     rest, tagged_end = text, ""
     for turn in reversed(turns):
@@ -56,7 +56,7 @@ class Grading:
     def graded_text(self, trajectory: Trajectory, is_transcript: bool) -> Text:
         """Returns the text to grade: the episode's last turn, or with `is_transcript` everything after the prompt.
 
-        For an agent's episode, the text is always the model's answer in the last call that is trained on.
+        For an agent's episode, the text is always the response to the last model call that is trained on.
         """
         if trajectory.calls:
             last = trajectory.trained_calls[-1]

@@ -11,7 +11,8 @@ from trainer.system.user_code import MissingPackage
 class PythonSandbox:
     """Runs Python programs without access to the network or to the user's files.
 
-    The constructor takes the same options as the built-in `code` reward.
+    The constructor takes the same options as the built-in `code` reward. The option `sandbox="none"` turns the
+    isolation off.
     """
 
     def __init__(self, **options: Any) -> None:

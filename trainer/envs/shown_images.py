@@ -26,7 +26,7 @@ def image_bytes(image: Any) -> bytes:
 
 
 def with_image_urls(messages: Sequence[dict[str, Any]], images: Sequence[ImageRef]) -> list[dict[str, Any]]:
-    """Returns a row's messages as an OpenAI client takes them, with a content part for each `<image>`."""
+    """Returns a row's messages in OpenAI's format, with an `image_url` part in place of each `<image>`."""
     urls, converted = (to_data_url(read_bytes(image)) for image in images), []
     for message in messages:
         first, *rest = message["content"].split(IMAGE) if images and message["role"] != "assistant" else [""]

@@ -64,9 +64,10 @@ class ToolCalling:
             try:
                 return await self._play(prompt, generate, is_suspect)
             except StateLost as lost:
-                # The shared worker died, so the episode starts again, with its clock reset. The episode is suspected of
-                # causing the crash if one of its tool calls was running. A tool's `create` method runs outside any call
-                # and can crash too, so an episode that loses its state twice is also a suspect.
+                # The shared worker died, so the episode starts again, with its clock reset. An episode that may have
+                # caused the crash (a suspect) moves to a private worker. It is a suspect if one of its tool calls was
+                # running. It is also a suspect if its worker has now died twice, because a tool's `create` method runs
+                # outside any call and can crash too.
                 is_suspect, has_lost = lost.is_suspect or has_lost, True
                 current_clock().discount(math.inf)
 
@@ -91,9 +92,8 @@ class ToolCalling:
                 try:
                     stats[REWARD] += await session.reward()
                 except CallFailed as error:
-                    # `reward` fails if it times out, or if the tool's `create` failed. If the model has called the
-                    # tool, that call has already counted the failed `create`. So a failed `create` is counted here only
-                    # if the tool has no errors yet.
+                    # A timeout is always counted. Any other failure is usually that of the tool's `create`, which was
+                    # already counted if the model called the tool. So it is counted only if the tool has no errors yet.
                     if error.kind == TIMEOUT or not stats.get(f"tools/{name}/errors"):
                         self._count_error(error, name, stats)
         text = self.grading.graded_text(trajectory, self.options.graded_text == "transcript")

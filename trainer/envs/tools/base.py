@@ -42,7 +42,7 @@ class Result:
     images: tuple[bytes | ImageRef, ...] = ()
     """The result's images: at first the bytes of image files, and references once the images are stored.
 
-    A worker stores the images before it sends the result to the controller.
+    If the model sees images, a worker stores them before it sends the result to the controller.
     """
 
     @classmethod
@@ -69,7 +69,7 @@ class Session(Protocol):
         """Returns the tool's reward when the episode ends. Raises CallFailed after a timeout or a failed `create`."""
 
     def close(self) -> None:
-        """Starts to release the session. This method can't wait, because it is also called for a cancelled episode."""
+        """Starts to release the session, without waiting. It isn't async, because a cancelled episode calls it too."""
 
 
 class Tool(Protocol):

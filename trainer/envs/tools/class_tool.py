@@ -72,7 +72,7 @@ class ClassTool:
                     methods[method] = self._method_kwargs(method)
         self._constructor = kwargs_spec(inspect.signature(cls).parameters.values(), ("config", "tool_schema"))
         if self._constructor.required:
-            errors.add(f"{self._key}: {settings.source} may require no argument other than config and tool_schema")
+            errors.add(f"{self._key}: {settings.source} must not require arguments other than config and tool_schema")
         if set(settings.config) - {"type"} and not self._constructor.takes("config"):
             errors.add(f"{self._key}.config: does nothing, since {settings.source} takes no `config`")
         errors.raise_any()

@@ -97,8 +97,8 @@ async def _on_thread(call: Callable[[], Any], seconds: float | None) -> Any:
 
     thread = threading.Thread(target=work, name="tool call", daemon=True)
     thread.start()
-    # An interrupt is risky, because it may leave an import half done. So the thread is interrupted only at the timeout,
-    # even if the episode is cancelled earlier.
+    # An interrupt is risky, because it may leave an import half done. So cancelling the episode doesn't interrupt the
+    # thread. Only the timeout does.
     timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, interrupt)
     result = await _await_result(future, seconds)
     if timer:

@@ -52,7 +52,7 @@ def choose_format(setting: str, multi_turn: MultiTurnTemplate) -> str:
         )
     if not multi_turn.writes_results_of_calls:
         raise BadInput(
-            "model.path: the chat template doesn't follow a tool call with an end token and the tool's result; "
+            "model.path: the chat template doesn't write an end token and the tool's result after a tool call; "
             "add the token that ends a call to eos_token_id in generation_config.json"
         )
     return chosen

@@ -30,7 +30,8 @@ class CallFormat:
     form: str
     """The call syntax, as shown to the model.
 
-    It has no special tokens, because it is also quoted in error results, and a tool's result can't contain any.
+    It has no special tokens, because the error for a malformed call quotes it. The model gets that error as a tool's
+    result, which can't contain special tokens.
     """
     is_untyped: bool = False
     """Whether all arguments are written as bare text, so that only the tool's schema gives their types."""

@@ -116,7 +116,7 @@ def _signature_errors(parameters: list[inspect.Parameter], hints: dict[str, Any]
         elif param.kind is param.POSITIONAL_OR_KEYWORD and param.name in ("ground_truth", "extra_info"):
             yield f"{subject} would ask the model for {param.name!r}; make it keyword-only to get the row's value"
         elif param.kind is param.POSITIONAL_OR_KEYWORD and param.name not in hints:
-            yield f"{subject} gives no type for {param.name!r}; write it as in `{param.name}: str`"
+            yield f"{subject} gives no type for {param.name!r}; annotate it, as in `{param.name}: str`"
 
 
 def _arguments_model(parameters: list[inspect.Parameter], hints: dict[str, Any]) -> type[pydantic.BaseModel]:

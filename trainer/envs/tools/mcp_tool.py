@@ -34,7 +34,7 @@ The limit is long because the server may import a large library from a cold shar
 ANSWER_SECONDS = 30.0
 """How long a server at a `url` may take to list its tools, or to accept a connection."""
 MIN_PROBE_SECONDS = 10.0
-"""The least time that a local server is given to answer the probe of `McpServer.end_if_hung`."""
+"""The minimum time that `McpServer.end_if_hung` waits for a local server to answer."""
 
 
 class ServerUnreachable(BadInput):

@@ -1,4 +1,4 @@
-"""Parses the tool calls in a turn of the model."""
+"""Parses the tool calls that the model wrote in one turn."""
 
 import contextlib
 import json

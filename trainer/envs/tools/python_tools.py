@@ -23,7 +23,7 @@ def python_tool(name: str, settings: ToolConfig) -> FunctionTool | ClassTool:
         found = load_function(settings.source, "function or class")
     except BadInput as error:
         if isinstance(error, MissingPackage) and "No module named 'verl" in str(error):
-            fix = "a tool needs no base class, decorator or response type of verl's, so remove the import"
+            fix = "a tool needs no base class, decorator or response type from verl, so remove the import"
             raise BadInput(f"episode.tools.{name}: {error}; {fix}") from error
         raise type(error)(f"episode.tools.{name}: {error}") from error
     return ClassTool(name, found, settings) if inspect.isclass(found) else FunctionTool(name, found, settings)

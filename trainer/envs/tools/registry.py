@@ -67,7 +67,7 @@ def _check_parser(reference: str) -> None:
     try:
         inspect.signature(function).bind("text")
     except TypeError as error:
-        raise BadInput(f"episode.call_format: {reference} must accept a turn's text alone: {error}") from None
+        raise BadInput(f"episode.call_format: {reference} must be callable with a turn's text alone: {error}") from None
     if inspect.iscoroutinefunction(function):
         raise BadInput(f"episode.call_format: {reference} must be a plain function, not an async one")
 

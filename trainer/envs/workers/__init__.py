@@ -6,6 +6,6 @@
         `------Channel, over TCP----  `- private worker: serves one episode, and is then killed
 
 Tools, and environments that use `Episode.ask`, run in a shared worker, where they can keep state between episodes.
-Agents get a private worker each. If a shared worker dies, its work in progress is repeated. Work that may have caused
-the crash is repeated in private workers, so that a second crash affects only the episode that caused it.
+An agent gets a private worker for each episode. If a shared worker dies, its work in progress is repeated. Work that
+may have caused the crash is repeated in private workers, so that a second crash affects only the episode at fault.
 """

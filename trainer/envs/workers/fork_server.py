@@ -5,7 +5,7 @@ episode's worker then starts in milliseconds, and all the workers share the memo
 exits when its connection to the controller closes.
 """
 
-import concurrent.futures.thread  # noqa: F401 (or else each worker would import it, at the cost of its own memory)
+import concurrent.futures.thread  # noqa: F401 (imported before forking, so that all the workers share its memory)
 import contextlib
 import gc
 import os
@@ -45,7 +45,7 @@ _PROGRAM = (
 
 @dataclass(frozen=True)
 class Caller:
-    """The controller's address, and the token with which a process proves to the controller that it is in the job."""
+    """The controller's address, and the secret token that a process presents to prove that it belongs to the job."""
 
     host: str
     port: int

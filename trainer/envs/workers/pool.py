@@ -62,7 +62,7 @@ class Worker:
     def __init__(self, node: Node, number: int, is_private: bool) -> None:
         self.node, self.number, self.is_private = node, number, is_private
         self.episodes: dict[int, Any] = {}
-        """The object that answers each running episode's requests, by the episode's number."""
+        """Maps each running episode's number to the controller's object that answers the episode's requests."""
         self.was_blocked = False
         self.ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
@@ -132,7 +132,7 @@ class WorkerPool:
         await self._stack.aclose()
 
     async def add_nodes(self, host: str, starts: Sequence[StartServer]) -> None:
-        """Calls each function in `starts` to start a node's fork server, which connects to the controller at `host`."""
+        """Starts a fork server with each function in `starts`. The servers connect to the controller at `host`."""
         server = await asyncio.start_server(self._accept, host, 0, backlog=BACKLOG)
         self._stack.callback(server.close)
         caller = Caller(host, server.sockets[0].getsockname()[1], self._token)
