@@ -53,7 +53,7 @@ class CurriculumState:
     positions: list[int] = field(default_factory=list)
     """For each part of the data mixture, how many prompts the curriculum had read before group `first_group_id`."""
     choices: list[list[int]] = field(default_factory=list)
-    """One list for each group from `first_group_id` on: the chosen row, followed by `positions` after that choice."""
+    """`[row, *positions]` for each group from `first_group_id` on: the chosen row, and the positions after it."""
     saved: str = ""
     """What the curriculum's `state_dict` returned after the last batch."""
 
@@ -72,7 +72,7 @@ class Batch:
     pending_updates: list[list[int]]
     """The policy's mini-batches that are still to be trained on, as indices into `samples`."""
     update_metrics: list[Metrics] = field(default_factory=list)
-    """The metrics of each finished update. The list is empty until the step has changed any weights."""
+    """The metrics of each finished update. While this list is empty, the step has not changed any weights."""
     pending_critic_updates: list[list[int]] = field(default_factory=list)
     filtered_groups: list[Group] = field(default_factory=list)
     """The dropped groups that are written to the step's rollout file."""
@@ -100,9 +100,9 @@ class HealthState:
     This field and `healthy_updates` are None in a checkpoint from a release that didn't record them.
     """
     healthy_updates: int | None = None
-    """The same count for the newest healthy weights. Weights are healthy if the next step fails no check."""
+    """The same value for the newest healthy weights. Weights are healthy if the step that used them failed no check."""
     skipping_since_step: int | None = None
-    """The step at which updates began to be skipped. It is reset to None by the next step that has a gradient."""
+    """The first step that skipped an update for a non-finite gradient. A step with a valid gradient resets it."""
     has_diverged: bool = False
     """Whether the run was stopped because its gradients or log-probs were not finite."""
     has_had_gradient: bool = False
@@ -112,7 +112,10 @@ class HealthState:
     """The mean score of the first step."""
     peak_entropy: float = 0.0
     first_gap: float | None = None
-    """The first measured gap between the sampler's and the learner's log-probs."""
+    """The baseline for the gap between the sampler's and the learner's log-probs.
+
+    It is the gap of the first step or, in an off-policy run, of the first step with stale tokens.
+    """
 
 
 @dataclass
@@ -150,7 +153,7 @@ class TrainState:
     """The settings that `pool`, `batch` and `kl_scale` depend on, as they were when the attempt started."""
     health: HealthState = field(default_factory=HealthState)
     prompt_digests: dict[str, str] = field(default_factory=dict)
-    """Maps `settings_digest` to a digest of the training prompts' tokens, to detect a change of tokenization."""
+    """A digest of the training prompts' tokens, keyed by `settings_digest`. It detects a change of tokenization."""
     curriculum: CurriculumState = field(default_factory=CurriculumState)
 
     @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The data types on the way from the data set to the learner: `Prompt`, `Trajectory`, `Group` and `Sample`."""
+"""The types that carry data from the data set to the learner: `Prompt`, `Trajectory`, `Group` and `Sample`."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ class ModelCall:
     repeat: int
     """How many earlier calls of the episode had the same request."""
     parent: int | None
-    """The index of the call that this call continues, if any. This call follows the parent's context and answer."""
+    """The index of the call that this one continues, if any. The parent's tokens come before this call's `context`."""
     context: Ints
     """The tokens between the parent's answer and this call's answer. Without a parent, they are the whole prompt."""
     token_ids: Ints
@@ -139,7 +139,7 @@ class Branch:
     token_ids: Ints
     loss_mask: Flags
     positions: Ints
-    """For each sampled token of this branch, its index among the episode's sampled tokens, counted call by call."""
+    """For each token that this branch trains on, its index in `Trajectory.sampled("token_ids")`."""
     images: Images = ()
     experts: Experts | None = None
 
@@ -216,7 +216,7 @@ class Trajectory:
     calls: tuple[ModelCall, ...] = ()
     images: Images = ()
     experts: Experts | None = None
-    """The experts for router replay. A token keeps its first experts, even if newer weights read the token again."""
+    """The experts for router replay. They are recorded once, and kept even if newer weights prefill the token again."""
 
     @classmethod
     def start(cls, token_ids: Ints, images: Images = ()) -> Trajectory:
@@ -416,8 +416,8 @@ class GroupResult:
 class Sample:
     """A trajectory in the form that the learner trains on.
 
-    `token_ids` and `loss_mask` cover the whole sequence. The other arrays cover only the sampled tokens, and are None
-    until the learner computes them. An array that the algorithm doesn't need stays None.
+    `token_ids`, `loss_mask` and `experts` are indexed by position in the whole sequence. The other arrays cover only
+    the sampled tokens. Most are None until the learner computes them, and stay None if the algorithm doesn't need them.
 
     An episode is one sample even if it has several branches, so that estimators and losses see it as one response.
     `token_ids` then holds just the sampled tokens, and `EngineGroup` runs the model on the `branches` instead.

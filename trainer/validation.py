@@ -46,7 +46,7 @@ class Validator:
         self._inputs, self._loss_sets = inputs, dict(inputs.loss_sets)
         self._environments, self._watch = environments, watch
         self._requests: list[tuple[str, GroupRequest]] = []
-        """The name of each prompt's validation set, and the prompt's request, indexed by group id."""
+        """A pair (validation set's name, request) for each prompt. The index in this list is the group id."""
         for name, held_out in config.validation.sets.items():
             sampling = Sampling(**sampling_settings(held_out, config), max_turn_tokens=config.episode.max_turn_tokens)
             for prompt in inputs.validation[name].prompts:

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def graded_rows(config: Config, inputs: Inputs) -> list[SourceRows]:
-    """Returns the rows of each data set by source. Supervised training grades only the validation sets."""
+    """Returns each data set's rows, grouped by data source. Supervised training grades only the validation sets."""
     sets = {} if config.is_supervised else {"data.train": inputs.train}
     sets |= {f"validation.sets.{name}": held_out for name, held_out in inputs.validation.items()}
     return [rows for key, data in sets.items() for rows in rows_by_source(key, data.prompts)]
@@ -26,8 +26,8 @@ def graded_rows(config: Config, inputs: Inputs) -> list[SourceRows]:
 def learns_from_function_alone(config: Config, tools: Mapping[str, ToolSpec]) -> bool:
     """Returns whether the reward function is the run's only training signal.
 
-    A run with another signal may simply have left `reward.function` at its default, `math`. So its ground truths are
-    not checked.
+    Ground truths are checked only in that case, because a run with another signal may simply have left
+    `reward.function` at its default, `math`.
     """
     has_other_reward = config.reward.model.path or config.reward.terms or config.episode.program
     tools_give_rewards = any(tool.has_state for tool in tools.values())

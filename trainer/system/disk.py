@@ -1,4 +1,4 @@
-"""Turns a full disk or quota into an error that says so, and keeps enough space to report that error.
+"""Turns a full disk or quota into an error that says so, and reserves enough space to report that error.
 
 The supervisor imports this on the host, so it needs only the standard library of Python 3.9.
 """

@@ -13,10 +13,11 @@ from typing import Literal
 
 
 class EpisodeClock:
-    """The stopwatch of one episode. Its `timeouts` list also records whether each grading of the episode timed out."""
+    """The stopwatch of one episode."""
 
     def __init__(self) -> None:
         self.timeouts: list[bool] = []
+        """For each time that the episode was graded, whether the grading timed out."""
         self.line: str | None = None
         """The line of the user's code at which the episode was last seen waiting, as FILE:LINE."""
         self._seconds, self._read_at = 0.0, time.monotonic()
@@ -35,7 +36,7 @@ class EpisodeClock:
         return self._seconds + (time.monotonic() - self._read_at) * self.is_running
 
     def discount(self, seconds: float) -> None:
-        """Subtracts a period in which no episode could run from the measured time."""
+        """Subtracts time that the episode is not to blame for. With `math.inf`, this resets the clock to zero."""
         self._seconds, self._read_at = max(self.seconds - seconds, 0.0), time.monotonic()
 
     def paused(self) -> contextlib.AbstractContextManager[None]:

@@ -23,12 +23,12 @@ STACKS_VARIABLE = "BATON_STACKS_DIR"
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-# Looked up now, because calling the dynamic loader between fork and exec can deadlock.
+# `prctl` is looked up at import time, because calling the dynamic loader between fork and exec can deadlock.
 _libc_prctl = ctypes.CDLL(None, use_errno=True).prctl
 
 
 def block_stop_signals_for_children() -> None:
-    """Makes the processes that this thread starts through `multiprocessing` inherit blocked stop signals."""
+    """Blocks the stop signals in this thread, so that its `multiprocessing` children start with them blocked."""
     # Starting the resource tracker unblocks SIGTERM, so the tracker is started before the signals are blocked.
     resource_tracker.ensure_running()
     block_stop_signals()

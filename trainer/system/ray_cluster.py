@@ -115,8 +115,8 @@ def ray_variables(platform: Platform, address: Address, token_file: Path | None)
         "RAY_worker_niceness": "0",
         "RAY_DEDUP_LOGS": "0",
         "RAY_COLOR_PREFIX": "0",
-        # Despite its name, this variable also works on Linux. Unless it is 0, Ray replaces the loopback address with
-        # the address of the interface through which a public DNS server is reached.
+        # Despite its name, this variable also works on Linux. Unless it is 0, Ray replaces 127.0.0.1 with the address
+        # of the interface that routes to a public DNS server.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if address == LOOPBACK else "1",
         "VLLM_HOST_IP": address.ip,
         **{name: os.environ.get(name, value) for name, value in interfaces.items()},

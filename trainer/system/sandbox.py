@@ -2,7 +2,7 @@
 
 Each execution gets a new sandbox. The program can write only to empty scratch space, which is removed afterwards. The
 limits on memory and on the number of processes are enforced twice: by the kernel where possible, and by polling the
-process tree.
+process tree. With `sandbox: none`, the limits still apply, but the program is not isolated.
 """
 
 import contextlib
@@ -111,7 +111,7 @@ class Sandbox:
 def open_sandbox(kind: str, image: str | None, key: str) -> Sandbox:
     """Returns a sandbox after testing it with a small program. Raises `BadInput`, with the reason, if the test fails.
 
-    `key` is the config key under which the user chooses the sandbox.
+    `key` is the config section that holds the `sandbox` and `image` options. The error message names it.
     """
     if kind == AUTO:
         kind = APPTAINER if image else BUBBLEWRAP
@@ -193,7 +193,7 @@ def _watch(
     process: "subprocess.Popen[bytes]", seconds: float, memory_bytes: int, processes: int
 ) -> Literal["time", "memory", "processes"] | None:
     """Waits for the program to end, and returns the limit that it exceeded, if any."""
-    # Counting polls instead of reading a clock keeps a suspended job from timing its programs out.
+    # The time is measured by counting polls, so that a program doesn't time out while the Slurm job is suspended.
     for _ in range(max(round(seconds / POLL_SECONDS), 1)):
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(POLL_SECONDS)

@@ -20,7 +20,7 @@ SECRET_TEXT = re.compile(
     r"(?<![A-Za-z0-9])(sk-[\w-]{20,}|hf_[A-Za-z0-9]{20,}|ghp_\w{20,}|wandb_v1_\w+)|Bearer \S+"
     r"|(?<=://)[^/@\s:]+:[^/@\s]+(?=@)|(?<=[?&])\w*(key|token|secret|password|sig)=[^&\s]{8,}"
 )
-"""Text that is a secret under any name: a well-known kind of key, or a credential in a URL."""
+"""Matches a secret by its value alone: a well-known kind of key, a bearer token, or a credential in a URL."""
 
 
 def is_secret(name: str, value: str) -> bool:

@@ -54,7 +54,7 @@ def load_function(reference: str, kind: str = "function") -> Callable[..., Any]:
 
 
 def takes_keyword(function: Callable[..., Any], name: str) -> bool:
-    """Returns whether a function names a parameter that can be given by keyword, or has `**kwargs`."""
+    """Returns whether a function accepts the keyword argument `name`, as a named parameter or through `**kwargs`."""
     parameters = inspect.signature(function).parameters.values()
     is_named = any(
         item.name == name and item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY) for item in parameters
