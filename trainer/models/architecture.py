@@ -47,11 +47,11 @@ class Architecture:
     """The facts about a model that decide how Baton runs it."""
 
     model_type: str
-    """The language model's type. If there is a vision tower, this differs from the type of the whole model."""
+    """The language model's type. With a vision tower, the whole model usually has a different type."""
     why_not_packed: str | None
     """Why the model takes the general path, or None if it takes the packed path."""
     is_packed_by_default: bool
-    """Whether the model would take the packed path if `model.packing` was not set."""
+    """Whether packing is known to be exact for this model on text. `model.packing` and images don't affect it."""
     has_towers: bool
     """Whether the model has a vision or audio tower beside its language model."""
     has_attention_cap: bool
@@ -97,5 +97,5 @@ def _why_not_packed(files: ModelFiles, trust_remote_code: bool) -> str | None:
         return "it scales its logits"
     window, positions = hf_config.get("sliding_window"), hf_config.get("max_position_embeddings")
     if model_type in _MASK_ONLY_WINDOW_TYPES and window and window < positions:
-        return "its layers don't pass their sliding window on to attention"
+        return "its sliding window needs an attention mask, which the packed path lacks"
     return None

@@ -37,8 +37,8 @@ def _engine_for_model(config: Config, platform: Platform) -> EngineSpec:
     if config.rollout.engine == "auto" and config.rollout.tensor_parallel == 1:
         return NATIVE
     raise BadInput(
-        f"rollout.engine: in this model the tokens of an image see each other, which {engine.title} can't compute on "
-        f"{platform.name}; set rollout.engine=torch and rollout.tensor_parallel=1"
+        f"rollout.engine: in this model the tokens of an image see each other, and {engine.title} lacks such "
+        f"bidirectional attention on {platform.name}; set rollout.engine=torch and rollout.tensor_parallel=1"
     )
 
 
@@ -51,7 +51,10 @@ def engine_errors(config: Config, files: ModelFiles) -> Iterator[str]:
         yield "the kernels that Baton uses for experts don't support rollout.weight_precision=mxfp8; use `fp8`"
     is_changed = quantization_method(files.text_config) or Architecture.of(files).has_towers
     if is_changed and not engine.takes_changed_models:
-        yield f"Baton can't start {engine.title} on a model that is quantized or has a tower; set rollout.engine=auto"
+        yield (
+            f"Baton can't start {engine.title} on a model that is quantized or has a vision or audio tower; "
+            "set rollout.engine=auto"
+        )
     if not why_torch_sampler(config, files) and not _takes_weights(engine, files):
         split = " and rollout.tensor_parallel=1" if config.rollout.tensor_parallel > 1 else ""
         yield f"Baton can't send this type of experts to {engine.title}; set rollout.engine=torch{split}"

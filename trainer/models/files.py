@@ -20,7 +20,7 @@ WEIGHT_PATTERN = "model*.safetensors"
 
 _WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 _FINGERPRINTED_NAME = re.compile("config|token|vocab|merges|template|model")
-"""Matches the names of the non-weight files that the fingerprint includes. Notes or results don't match."""
+"""Selects the non-weight files for the fingerprint by name, to leave out unrelated files such as a user's notes."""
 _SAMPLES, _SAMPLE_BYTES = 128, 2**16
 """The fingerprint reads about 128 evenly spaced pieces of each weight file, and each piece is 64 KiB."""
 
@@ -123,7 +123,7 @@ class ModelFiles:
             if not file.is_file():
                 yield f"model.path: the weight file {file} is missing{self._adapter_hint()}"
             elif not os.access(file, os.R_OK):
-                yield f"model.path: you may not read the weight file {file}; ask its owner to run chmod a+r on it"
+                yield f"model.path: you lack permission to read the weight file {file}; ask its owner to chmod a+r it"
             elif file.suffix == ".bin" and read_header(file) is None:
                 yield (
                     f"model.path: the weight file {file} is cut short or damaged, or is in an unusual format of "

@@ -20,8 +20,8 @@ def fitting_layout(
 ) -> str | None:
     """Returns the overrides for the first layout whose memory estimate fits in `capacity` bytes, or None if none fits.
 
-    A layout is a choice of the three parallel sizes and of `trainer.max_tokens_per_device`. The layouts that need the
-    least communication are tried first.
+    A layout is a choice of the three parallel sizes and of `trainer.max_tokens_per_device`. To keep communication low,
+    the search raises expert parallelism first, then sequence parallelism, and tensor parallelism last.
     """
     for changes in _layouts(config):
         changed = config.model_copy(update={"trainer": config.trainer.model_copy(update=changes)})

@@ -14,7 +14,7 @@ _ENCODER_TYPES = frozenset(
         *("xlm-roberta-xl", "xmod"),
     }
 )
-"""The model types that are causal only if `is_decoder` is set, although `AutoModelForCausalLM` always loads them."""
+"""The model types that are causal only if `is_decoder` is set. `AutoModelForCausalLM` loads them even if it isn't."""
 _BIDIRECTIONAL_TYPES = frozenset({"cpmant", "prophetnet", "xlnet"})
 """The model types whose plain forward pass sees later tokens, although `AutoModelForCausalLM` loads them."""
 

@@ -1,4 +1,4 @@
-"""Derives the settings with which the samplers of `reward.judge` are started. It needs no torch."""
+"""Derives the config for the samplers that serve `reward.judge`. It needs no torch."""
 
 from trainer.config import Config
 from trainer.config.engines import choose_engine

@@ -23,7 +23,7 @@ class Family:
     is_fused: bool = False
     """Whether the query, key and value projections are fused into one matrix, and the gate and up projections too."""
     has_experts: bool = False
-    """Whether it is a mixture of experts whose tensors and config keys have the names of Qwen3-MoE's."""
+    """Whether it is a mixture of experts whose tensors and config keys are named as in Qwen3-MoE."""
     default_head_dim: int | None = None
     default_kv_heads: int | None = None
 
@@ -43,8 +43,8 @@ FAMILIES = {
 def base_model_shapes(hf_config: Mapping[str, Any], stored: Collection[str]) -> Shapes | None:
     """Returns the shapes of a model's tensors without its head, or None if they can't be derived from the config.
 
-    transformers reads a layer's experts either stacked or one by one. `stored` has the names of the tensors in the
-    weight files, and the result follows the form that those names show.
+    A layer's experts may be stored stacked, or as separate tensors for each expert. The result uses the same form as
+    `stored`, the names of the tensors in the weight files.
     """
     family = FAMILIES.get(hf_config.get("model_type", ""))
     is_moe = family is not None and family.has_experts

@@ -15,7 +15,7 @@ from trainer.models.shape import ModelShape
 from trainer.models.vision import tower_activation_bytes, tower_parameters
 
 CHUNK_LOGITS = 2**26
-"""The number of logits that are computed at a time: 256 MiB in fp32, or 441 tokens of Qwen3's vocabulary."""
+"""The number of logits that are computed at a time: 256 MiB in fp32, or the logits of 441 tokens for Qwen3."""
 EXPERT_IMBALANCE = 2.0
 """Under expert parallelism, the busiest rank is assumed to get this multiple of the mean number of tokens."""
 STATE_BYTES = {"none": 12, "optimizer": 4, "all": 0}
@@ -38,7 +38,7 @@ def adapter_parameters(config: Config, shape: ModelShape) -> int:
 
 
 def learner_bytes(config: Config, shape: ModelShape, ranks: int) -> LearnerBytes:
-    """Estimates the learner's memory on each accelerator, with full micro-batches.
+    """Estimates the learner's memory on each accelerator, assuming that every micro-batch is full.
 
     On the general path, a micro-batch is one sequence of the greatest length that the config allows.
     """
@@ -124,9 +124,9 @@ def _saved_bytes(layer: Layer, options: TrainerConfig, scores_per_head: int) -> 
 
 
 def _aux_model_bytes(config: Config, policy: ModelShape, shards: int) -> tuple[int, int]:
-    """Returns the bytes that all auxiliary models hold while idle, and the most extra bytes that a running one needs.
+    """Returns the bytes that the auxiliary models hold while idle, and the peak extra bytes while one of them runs.
 
-    A model whose size is unknown is assumed to be the size of the policy.
+    The reference model and the judge are not counted here. A model of unknown size is assumed to be the policy's size.
     """
 
     def parameters(model: AuxModelConfig) -> int:

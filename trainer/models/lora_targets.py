@@ -30,7 +30,7 @@ _RENAMED_TYPES = frozenset(
     }
 )
 """The model types whose linear modules are renamed when transformers loads the weight files."""
-_IN_MLP = "a mixture of experts takes no adapter on its MLPs, experts or routers"
+_IN_MLP = "LoRA is not supported on the MLPs, experts or routers of a mixture of experts"
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,10 @@ class Targets:
             yield f"model.lora.targets: {listed} can't be adapted, because {reason}; {fix}"
         if self.allowed is None:
             if not names and not self.default:
-                yield "model.lora.targets: missing; use the modules' names in transformers, not in the weight files"
+                yield (
+                    "model.lora.targets: missing, and this model type has no default; name the modules as transformers "
+                    "does, which differs from the weight files"
+                )
             return
         if absent := [name for name in names if name not in self.allowed and name not in self.refused]:
             yield f"model.lora.targets: the model has no {', '.join(absent)}; {fix}"
@@ -79,7 +82,7 @@ class Targets:
 
 
 def in_order(names: set[str]) -> list[str]:
-    """Returns the names in the order that checkpoints record: Llama's first, and then the others alphabetically."""
+    """Returns the names in the order that checkpoints record: Llama's projections, then the others alphabetically."""
     return [name for name in LLAMA_TARGETS if name in names] + sorted(names.difference(LLAMA_TARGETS))
 
 

@@ -36,7 +36,7 @@ A sliding-window layer caches this many tokens in addition to its window.
 """
 
 _ACTIVATION_ADVICE = (
-    "lower trainer.max_tokens_per_device (with a higher trainer.sequence_parallel, if a sequence needs it), "
+    "lower trainer.max_tokens_per_device (and raise trainer.sequence_parallel if a sequence no longer fits), "
     "set trainer.gradient_checkpointing=true or trainer.offload, or add devices"
 )
 _SHARDING_ADVICE = "add devices, or raise trainer.shard_devices"
@@ -66,7 +66,7 @@ _PHASES = {
         for engine in ENGINES.values()
         if engine.memory_pool
     },
-    "generate": ("generating", f"lower rollout.max_concurrent_responses; with vLLM, {_COLOCATION_ADVICE}"),
+    "generate": ("generating", f"lower rollout.max_concurrent_responses; with vLLM or SGLang, {_COLOCATION_ADVICE}"),
     **dict.fromkeys(
         ("begin_update", "send_weights", "load_bucket", "finish_update"), ("updating weights", _COLOCATION_ADVICE)
     ),
@@ -91,7 +91,7 @@ class MemoryNeed:
 
 
 def estimate_needs(config: Config, shape: ModelShape, placement: Placement, capacity: int) -> list[MemoryNeed]:
-    """Estimates the memory of training and of generation. `capacity` is the size of one device in bytes."""
+    """Returns the memory needs of training (always first) and of generation, on a device of `capacity` bytes."""
     learner = learner_bytes(config, shape, len(placement.learner))
     contexts = PROCESS_BYTES * (2 if placement.is_colocated and not placement.shares_workers else 1)
     if placement.is_colocated:

@@ -1,4 +1,4 @@
-"""Tells the user whether each causal model of a run takes the packed or the general path. It needs no torch.
+"""Tells the user whether the policy, critic and teachers take the packed or the general path. It needs no torch.
 
 The packed path runs many sequences in one row. The general path runs one sequence at a time. If a model takes the
 general path, the user is also told what that costs.

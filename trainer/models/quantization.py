@@ -32,7 +32,7 @@ def why_not_dequantized(files: ModelFiles) -> str | None:
     for name, tensor in files.tensors().items() if block else ():
         # transformers assumes that all the blocks of a matrix have the same size.
         if not tensor.is_float and any(size > side and size % side for size, side in zip(tensor.shape, block)):  # noqa: B905
-            return f"its weights are quantized in blocks of {block}, which don't divide {name}. {advice}"
+            return f"its weights are quantized in blocks of {block}, which don't divide the shape of {name}. {advice}"
     return None
 
 

@@ -34,8 +34,8 @@ class TrackerBackend(Protocol):
     first_missing_step: int
     """The first step that the backend lacks.
 
-    The backend is sent the run's history from this step on. So it has the whole curve even if the run was branched from
-    another, or if the tracker was enabled in mid-run.
+    The backend is sent the run's history from this step on, so it gets the whole curve even if the run was branched
+    from another, or if the tracker was enabled partway through the run.
     """
 
     def log(self, step: int, metrics: Mapping[str, float], samples: Sequence[Response]) -> None:

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 class Tracker:
     """Queues metrics for one backend, and sends them from a thread.
 
-    Before it serves the queue, the thread sends any earlier steps of the run that the backend lacks.
+    The thread first sends any earlier steps of the run that the backend lacks, and then the queued ones.
     """
 
     def __init__(self, name: str, run: TrackedRun) -> None:
