@@ -7,7 +7,7 @@ from typing import Any
 MATH, CODE, NO_REWARD = "math", "code", "none"
 """The names of the built-in reward functions."""
 FUNCTION_FIELD = "function"
-"""The field that holds the score of `reward.function` alone. It is present if `reward.terms` add to that score."""
+"""If `reward.terms` apply to a response, this field holds the score of `reward.function` without them."""
 RESERVED_FIELDS = frozenset(
     """
     acc pred function reward_model reward_model_cut overlong_penalty timeouts row group_id set prompt response

@@ -36,7 +36,8 @@ _TAIL_BYTES = 2**18
 def step_name(step: int, serial: int = 0) -> str:
     """Returns the name of a step's checkpoint, such as `step-000012` or `step-000012-1`.
 
-    The `-1` is a serial number. A checkpoint without a serial number holds exactly the weights at the end of the step.
+    The `-1` is a serial number, which a checkpoint gets if it is saved mid-step or if its step already has a
+    checkpoint. A checkpoint without a serial number holds exactly the weights at the end of the step.
     """
     return f"step-{step:06d}" + (f"-{serial}" if serial else "")
 
@@ -91,7 +92,7 @@ class AttemptFolder:
 
     @property
     def progress_file(self) -> Path:
-        """The file that tells the supervisor that an evaluation made progress. In training, a checkpoint does so."""
+        """The file that an evaluation touches to show progress. A training run shows progress by saving checkpoints."""
         return self.path / "progress"
 
     def node_heartbeat_file(self, rank: int) -> Path:
@@ -117,7 +118,7 @@ class AttemptFolder:
 
 
 def _read_error(file: Path) -> dict[str, Any]:
-    """Returns the error in a file. A damaged file counts as a crash that is later than all other errors."""
+    """Returns the error in a file. A damaged file counts as a crash, and sorts after all other errors."""
     try:
         error: dict[str, Any] = read_object(file)
         require_types(file, error, {"time": NUMBER, "kind": str, "message": str})
@@ -227,7 +228,7 @@ class RunFolder:
         return AttemptFolder(self.logs / f"attempt-{number:03d}")
 
     def attempts(self) -> list[AttemptFolder]:
-        """Returns the folders of all attempts, oldest first, including any that the user has deleted."""
+        """Returns each attempt's folder, oldest first. A folder is listed even if the user has deleted it."""
         names = (re.fullmatch(r"attempt-(\d+)", path.name) for path in list_folder(self.logs))
         count = max([self.last_recorded_attempt(), *(int(name[1]) for name in names if name)])
         return [self.attempt(number + 1) for number in range(count)]
@@ -273,7 +274,7 @@ class RunFolder:
 
 
 def owning_run(checkpoint: Path) -> RunFolder | None:
-    """Returns the run that saved a checkpoint, even if the path is a link in one of the run's auxiliary jobs."""
+    """Returns the run that saved a checkpoint. The path may also be in an auxiliary job's `held_checkpoints`."""
     runs = (run for run in map(RunFolder, checkpoint.parents) if run.exists())
-    # An auxiliary job's folder has a record too, and only such a record has the key `command`.
+    # An auxiliary job's folder has a `run.json` too. It is recognized by its `command` key, and skipped.
     return next((run for run in runs if "command" not in run.read_record()), None)

@@ -27,11 +27,11 @@ class WarningEntry:
 
 @dataclass(frozen=True)
 class HealthFile:
-    """The contents of `health.json`. A run that has had no warning has no such file."""
+    """The contents of `health.json`. The file doesn't exist until the run has a warning or a skipped update."""
 
     warnings: list[WarningEntry] = field(default_factory=list)
     skipping_since_step: int | None = None
-    """The first step of the current streak of steps that skipped their updates, or None if there is no such streak."""
+    """The step since which the run has been skipping its updates, or None if it is not skipping them."""
 
     def to_text(self) -> str:
         return json.dumps(asdict(self), indent=2) + "\n"

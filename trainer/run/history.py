@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 
 
 def read_metrics(run: RunFolder, having: str = "") -> Iterator[tuple[int, dict[str, float]]]:
-    """Yields each step and its metrics. Values that were not finite are left out.
+    """Yields each step and its metrics. Values that are not finite numbers are left out.
 
-    Only the lines that contain the text `having` are parsed.
+    If `having` is given, lines that don't contain that text are skipped without being parsed.
     """
     for line in _read_lines(run.metrics_file, "step", having.encode()):
         yield line.pop("step"), {name: value for name, value in line.items() if is_finite_number(value)}
@@ -34,7 +34,7 @@ def is_finite_number(value: Any) -> bool:
 
 
 def merit(metric: str, value: float) -> float:
-    """Returns a metric's value in a form in which higher is better. A loss is negated, and other metrics are not."""
+    """Returns a metric's value, negated if the metric is a loss, so that higher is always better."""
     return -value if metric.endswith("loss") else value
 
 

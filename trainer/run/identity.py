@@ -89,10 +89,10 @@ _NAMED_CODE = {
     "episode.tools": "source",
     "episode.mcp_servers": "script",
 }
-"""The config sections whose entries the user names. Each maps to the field of an entry that names the user's code."""
+"""The config sections that hold named entries, each mapped to the field in which an entry refers to user code."""
 
 _TRAINING_KEYS = ("data.train", "data.curriculum", "data.shuffle", "model.lora.", "model.train_")
-"""The prefixes of the `data` and `model` keys that affect only training, and not the scores of given weights."""
+"""The prefixes of the `data` and `model` keys that affect training, but not the evaluation of a checkpoint."""
 
 PACKAGES = ("baton-rl", "torch", "transformers", *LOWEST_ENGINE_VERSIONS, "ray", "submitit", "math-verify", "torchao")
 
@@ -115,7 +115,7 @@ def result_settings(config: Config) -> dict[str, Any]:
 def identify(config: Config, with_model: bool = True, contents: ContentHashes | None = None) -> Identity:
     """Returns the identity of a config whose sources are all local.
 
-    `with_model=False` leaves out the policy, for a run whose starting model doesn't exist yet.
+    `with_model=False` leaves out `model.path`, for an evaluation or a run whose starting model doesn't exist yet.
     """
     identity, contents = result_settings(config), contents or ContentHashes()
     if with_model:

@@ -12,7 +12,7 @@ from trainer.run.stored import NUMBER, OPTIONAL_TEXT, DamagedFile, require_types
 
 
 class ChangeEntry(TypedDict):
-    """Settings or inputs that changed in the middle of a run, by `--accept-changes` or `--from`."""
+    """The settings or inputs that were changed in the middle of a run, with `--accept-changes` or `--from`."""
 
     step: int
     time: float
@@ -59,7 +59,7 @@ class RunRecord(_RequiredKeys, total=False):
     code: dict[str, str]
     """A digest of each file of the user's code."""
     origins: dict[str, str]
-    """For each of the user's files in the run's snapshot, maps the copy's path to the original's path."""
+    """Maps the path of each user file in the run's snapshot to the path that it was copied from."""
     sweep: str
     """The name of the sweep that the run belongs to."""
     after: str

@@ -28,11 +28,11 @@ from trainer.sources.references import list_sources
 
 THREADS, BATCH_IMAGES = 4, 32
 _PARQUET_PARTS = "content.list"
-"""The name that a Parquet schema gives to the parts of a message's content. Such a part may be an image."""
+"""How a Parquet schema names a message's `content` if it is a list of parts, any of which may be an image."""
 
 
 class _Found(NamedTuple):
-    """An image in the data, with the data file that it came from and its location for messages."""
+    """An image in the data. `shard` is its data file, and `where` locates it in error messages."""
 
     cell: ImageCell
     shard: Path

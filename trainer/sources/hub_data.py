@@ -1,7 +1,7 @@
 """Downloads a data set from the Hugging Face Hub: one file, the files that match a glob, or a split.
 
-An address is the `hf://` reference in Baton's config. If it names several files, they become one folder, `NAME.shards`,
-of links into the Hub's cache. Each address thus has one local path, which is read, hashed and copied as a whole.
+An address is an `hf://` reference in Baton's config. If it names a glob or a split, a folder `NAME.shards` is made with
+links to the files in the Hub's cache. So each address has one local path, which is read, hashed and copied as a whole.
 
 Elsewhere in this module, "config" has the Hub's meaning: a named subset of a data set.
 """

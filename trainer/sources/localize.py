@@ -24,8 +24,8 @@ def is_hub_offline() -> bool:
 def localize(config: Config, cache: Path | None = None, with_weights: bool = True) -> Config:
     """Returns the config with Hub names and generators replaced by local paths. It downloads what the cache lacks.
 
-    A data set with images becomes a folder that holds the images too. Hub names must be replaced, because libraries
-    look a name up online, even on a compute node without internet access.
+    Given a Hub name, libraries would try to look it up online, even on a compute node without internet access. The path
+    of a data set with images is replaced too, by a folder that holds both the data and the images.
     """
     errors = ErrorCollector()
     hub_cache = cache / "hub" if cache else None

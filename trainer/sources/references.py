@@ -18,7 +18,7 @@ def replace_sources(config: Config, replace: Callable[[Kind, str, str], str]) ->
 
 
 def dump_replaced(config: Config, replace: Callable[[Kind, str, str], str]) -> dict[str, Any]:
-    """Does what `replace_sources` does, but returns a plain dict, which is not validated again."""
+    """Like `replace_sources`, but returns the config as a plain dict, without validating it."""
     tree = config.model_dump(mode="json")
     for kind, key, holder, name in _references(config, tree):
         holder[name] = replace(kind, key, holder[name])

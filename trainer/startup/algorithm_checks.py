@@ -1,6 +1,6 @@
 """Checks a custom loss, advantage estimator or filter.
 
-Most checks only read the function's source code. Importing the function needs torch, which a login node may lack.
+Most checks only read the function's source code, because importing it needs torch, which a login node may lack.
 """
 
 import ast
@@ -68,7 +68,7 @@ def check_algorithm_source(options: AlgorithmConfig) -> None:
     parse is skipped, since the error is reported when the file is imported.
     """
     errors: list[str] = []
-    # The keyword names that each function accepts, or None if they are unknown or the function accepts any name.
+    # For each function, the keywords that it accepts. None means that they are unknown, or that it takes `**kwargs`.
     takers: list[list[str] | None] = []
     for key, reference, first in _custom_functions(options):
         file, name = split_reference(reference)
@@ -135,7 +135,7 @@ def import_algorithm(options: AlgorithmConfig) -> None:
 
 
 def _custom_functions(options: AlgorithmConfig) -> Iterator[tuple[str, str, Argument]]:
-    """Yields each custom function's config key, its `FILE.py:FUNCTION` reference, and its first `Argument`."""
+    """Yields each custom function's config key, its `FILE.py:FUNCTION` reference, and the first argument it gets."""
     estimator, loss = advantage_spec(options.advantage), loss_spec(options.loss)
     has_reference = options.kl.coefficient > 0 or estimator.needs_reference or loss.needs_reference
 
@@ -222,7 +222,7 @@ def _assigned(tree: ast.AST) -> list[str]:
 
 
 def _keyword_names(parameters: ast.arguments) -> list[str] | None:
-    """Returns the names of the parameters after the first two, or None if the function takes any name."""
+    """Returns the names of the parameters after the first two, or None if the function takes `**kwargs`."""
     named = [*[*parameters.posonlyargs, *parameters.args][2:], *parameters.kwonlyargs]
     return None if parameters.kwarg else [parameter.arg for parameter in named]
 
@@ -302,8 +302,8 @@ def _has_field(argument: Argument, name: str) -> bool:
 def _always_runs(parent: ast.AST, child_index: int) -> bool:
     """Returns whether a child node runs whenever its parent does, and nothing catches its error."""
     if isinstance(parent, (*_BRANCHES, ast.BoolOp)):
-        # In a branch, only child 0 is sure to run: it is the condition, or a `for` loop's target. In `a and b`, child 0
-        # is the operator, so `a` is child 1.
+        # In a branch or a loop, only child 0 counts: the condition, or a `for` loop's target. In `a and b`, only `a`
+        # counts, and it is child 1 because child 0 is the operator.
         return child_index <= isinstance(parent, ast.BoolOp)
     if isinstance(parent, ast.With):
         return not any("suppress" in ast.unparse(item) for item in parent.items)

@@ -73,13 +73,13 @@ def tokenizer_errors(config: Config, tokenizer: Any) -> Iterator[str]:
                 "Choose a model of the same family"
             )
         elif sizes[0] < sizes[1]:
-            yield f"{key}.path: it has embeddings for {sizes[0]:,} tokens, and the policy can sample {sizes[1]:,}"
+            yield f"{key}.path: it has embeddings for {sizes[0]:,} tokens, but the policy can sample {sizes[1]:,}"
         elif config.distillation.loss == "forward_kl" and config.distillation.top_k > sizes[1]:
             yield f"distillation.top_k: the policy has only {sizes[1]:,} tokens"
 
 
 def processor_errors(config: Config, policy: ImageProcessor) -> Iterator[str]:
-    """Yields an error for each teacher or critic whose tokens for an image would differ from the policy's."""
+    """Yields an error for each teacher or critic that would tokenize an image differently from the policy."""
     for key, aux_model in config.aux_models.items():
         if not (model := config.for_aux_model(aux_model).model).vision:
             continue
@@ -94,7 +94,7 @@ def processor_errors(config: Config, policy: ImageProcessor) -> Iterator[str]:
 
 
 def source_errors(config: Config, sources: Collection[str]) -> Iterator[str]:
-    """Yields the mismatches between the teachers and `sources`, which are the data sources of the training rows."""
+    """Yields an error if a teacher has no rows, or a row has no teacher. `sources` are the training data sources."""
     options = config.distillation
     for source in options.by_source:
         if source not in sources:
@@ -136,10 +136,10 @@ def template_errors(config: Config, prompts: Iterable[Prompt]) -> Iterator[str]:
 def _judge_errors(config: Config, files: ModelFiles) -> Iterator[str]:
     architecture = (files.config.get("architectures") or [""])[0]
     if architecture.endswith("Classification"):
-        yield f"{files.folder} holds a {architecture}, and a judge generates text; give it as reward.model.path"
+        yield f"{files.folder} holds a {architecture}, but a judge generates text; give it as reward.model.path"
     longest, positions = judge_config(config).max_sequence_tokens, context_length(files.text_config)
     if positions and longest > positions:
-        yield f"it has {positions} positions, and reward.judge.max_prompt_tokens and max_response_tokens need {longest}"
+        yield f"it has {positions} positions, but reward.judge.max_prompt_tokens and max_response_tokens need {longest}"
 
 
 def _classifier_errors(files: ModelFiles) -> Iterator[str]:

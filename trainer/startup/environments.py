@@ -32,7 +32,7 @@ class Environments:
     """The same environment as in training, but without the overlong penalty, and with `is_validation` set."""
     group_scoring: GroupScoring | None
     workers: WorkerPool | None
-    """The processes that run the user's environment or Python tools. Only `add_nodes` lets them use other nodes."""
+    """The processes that run the user's environment or Python tools. `add_nodes` extends them to other nodes."""
 
 
 @contextlib.asynccontextmanager
@@ -70,8 +70,8 @@ async def open_environments(
             parse = load_parser(inputs.call_format, [spec.schema for spec in inputs.tools.values()])
             known = FORMATS.get(inputs.call_format)
             # With `names_calls`, the chat template is told which tool call each result belongs to. Without it, the
-            # results are rendered as if they followed plain text. It is set if the call format is built in, or if the
-            # model ends its calls with a special token.
+            # results are rendered as if they followed plain text. The flag is set if the call format is built in, or if
+            # the model ends its calls with a special token.
             names_calls = bool(known or call_end_tokens(inputs.tokenizer))
             role = known.result_role if known else "tool"
             environment = ToolCalling(options, tools, parse, inputs.multi_turn, grading, role, names_calls, images)

@@ -48,7 +48,7 @@ class DataContext:
     refuse_damage: bool = True
     """Whether rows that look damaged are an error. If not, they get a warning."""
     for_training: bool = True
-    """False for an evaluation, where an entry of `reward.by_source` that matches no row is not an error."""
+    """False for an evaluation, where `reward.by_source` and `reward.terms` may name data sources that no row has."""
 
     @classmethod
     def of(cls, run: RunFolder) -> "DataContext":
@@ -114,7 +114,7 @@ def load_inputs(config: Config, with_weights: bool = True, context: DataContext 
 
 
 def data_key(config: Config, tools: Mapping[str, ToolSpec]) -> str:
-    """Returns a cache key that covers everything that `load_data` depends on."""
+    """Returns a cache key that covers the settings and tools that `load_data` depends on, but not its `context`."""
     sets = {name: held_out.data for name, held_out in config.validation.sets.items()}
     episode = (config.episode.has_tools, bool(config.episode.program), config.episode.call_format)
     distillation = (list(config.distillation.by_source), config.distillation.loss, config.distillation.top_k)

@@ -28,7 +28,7 @@ LAST_CHANGE = "last accepted change"
 IMAGES = "the data or the processing of images"
 """The entry of `TrainState.fingerprint` that holds a digest of the training data and the image settings.
 
-A change to it also invalidates a half-trained batch, because the batch holds only references to its images.
+Like a change to `BATCH_KEYS`, a change to it invalidates a half-trained batch, which only refers to its images.
 """
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def restore_state(
 ) -> TrainState:
     """Returns the `TrainState` to start from. Without a checkpoint, it is a new state.
 
-    Otherwise it is the checkpoint's state, without the parts that changed settings or inputs have made invalid.
+    Otherwise it is the checkpoint's state, minus any part that is invalid because a setting or an input has changed.
     """
     settings, sets = settings_digest(record["identity"]), validation_digest(config)
     critic = (record["identity"].get("critic.path") or "the starting model") if config.has_critic else ""
@@ -95,8 +95,8 @@ def restore_state(
     state = read_state(checkpoint.path, find_images)
     changed = {key for key, value in state.fingerprint.items() if fingerprint.get(key) != value}
     if state.run_id != record["id"] or state.health.finite_updates is None:
-        # A branch starts without its parent's warnings, and has no earlier checkpoint to go back to. The same holds for
-        # a checkpoint of release 0.1.0, which has no record of its health.
+        # A branch starts without its parent's warnings, and has no earlier checkpoint to roll back to. A checkpoint of
+        # release 0.1.0 has no health record, so it is treated the same way.
         updates = state.updates
         state.health = HealthState(finite_updates=updates, healthy_updates=updates, has_had_gradient=updates > 0)
     if state.run_id != record["id"]:
@@ -144,8 +144,8 @@ def has_changed_since(state: TrainState, record: RunRecord) -> bool:
 def _curriculum_digest(record: RunRecord, config: Config) -> str:
     """Returns a digest of the data settings, the model and the curriculum's class name.
 
-    If the digest changes, the curriculum starts over. The curriculum's options and code are left out, so that they can
-    change while its state is kept.
+    If the digest changes, the curriculum starts over. The curriculum's options and code are left out, so that editing
+    them doesn't reset its state.
     """
     if config.data.curriculum is None:
         return ""
