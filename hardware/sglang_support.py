@@ -26,6 +26,8 @@ SGLANG_SUPPORT = {
         options={
             **{"attention_backend": "torch_native", "sampling_backend": "pytorch", "lora_backend": "torch_native"},
             "disable_overlap_schedule": True,
+            # An idle scheduler would poll for requests in a loop, and take a core away from the learner.
+            "sleep_on_idle": True,
             # This limits the KV cache. Without a limit, each replica would take most of the host's memory.
             "max_total_tokens": 2**15,
         },

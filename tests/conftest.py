@@ -43,7 +43,7 @@ def skip_reason(suite, is_on_device=False):
 
 def pytest_configure():
     # As in support/startup/sitecustomize.py, for the imports of this process.
-    gc.set_threshold(50_000)
+    gc.set_threshold(1_000_000)
     # The hub's client reads this as the tests are collected.
     os.environ["HF_HUB_OFFLINE"] = "1"
 

@@ -67,12 +67,13 @@ class Step:
     def is_solved(self) -> bool:
         """Whether the run now gets most answers right, and has had a gradient in some step.
 
-        If the reward has no `acc` field, the mean score must be at least `SOLVED_SHARE` of the way from the lowest
-        score so far to the highest.
+        If the reward has no `acc` field between 0 and 1, the mean score must be at least `SOLVED_SHARE` of the way from
+        the lowest score so far to the highest.
         """
         if not self.responses or not self.history.has_had_gradient:
             return False
-        if "reward/acc" in self.metrics:
+        # With tools or reward terms, a missing `acc` is filled in with the function's score, which may have any scale.
+        if "reward/acc" in self.metrics and all(0 <= each.final_score.accuracy <= 1 for each in self.responses):
             return self.metrics["reward/acc"] >= SOLVED_SHARE
         low, high = self.history.score_range
         return self.mean_score >= low + SOLVED_SHARE * (high - low) if high > low else high > 0

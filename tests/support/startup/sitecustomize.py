@@ -4,8 +4,12 @@ import gc
 import os
 import sys
 
+from transformers_scan import CachedScanFinder
+
+sys.meta_path.insert(0, CachedScanFinder)
+
 # With the default of 700, the collector takes a third of the time of importing vLLM or Ray.
-gc.set_threshold(50_000)
+gc.set_threshold(1_000_000)
 frozen_modules = 0
 
 

@@ -224,8 +224,8 @@ def test_sampling_settings_are_overridden_and_reported_once(stage, caplog):
     client.run(act)
     assert {request.sampling.temperature for request in client.samplers.requests} == {1.0}
     assert [record.message for record in caplog.records if "agent asks" in record.message] == [
-        "The agent asks for temperature=0, but the config's value of 1 is used.",
-        "The agent asks for min_p=0.1, but the config's value of 0 is used.",
+        "The agent asks for temperature=0, but the run samples with temperature=1.",
+        "The agent asks for min_p=0.1, but the run samples with min_p=0.",
         "The agent asks for chat_template_kwargs, but only data.chat_template_kwargs is used.",
     ]
 

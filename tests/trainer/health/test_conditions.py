@@ -46,6 +46,8 @@ def monitor_of(folder, settings, state):
         ({}, [step(RIGHT)] * 5, {"no_gradient": 5}),
         ({}, [step([-1, 0])] + [step([0, 0], entropy=0.0, cut=1.0)] * 9, {}),
         ({}, [step([0, 0.1])] + [step([0.1, 0.1], acc=0.0)] * 5, {"no_gradient": 6}),
+        ({}, [step([0, 10], acc=5.0)] + [step([2, 2], acc=2.0)] * 5, {"no_gradient": 6}),
+        ({}, [step([0, 10], acc=5.0)] + [step([9, 9], acc=9.0)] * 5, {}),
         ({"algorithm": {"kl": {"coefficient": 0.1}}}, [step(WRONG, norm=0.01)] * 5, {"no_gradient": 5}),
         ({"algorithm": {"advantage": "gae"}}, [step(WRONG, norm=None, cut=1.0)] * 9, {}),
         ({"algorithm": {"advantage": "gae"}}, [step(WRONG, norm=1.0, high=2.0)] * 5, {"no_gradient": 5}),

@@ -250,12 +250,12 @@ class AgentCalls:
         self._policy.record(self.trajectory)
 
     def _report_overrides(self, request: ChatRequest) -> None:
-        """Warns if a request's sampling parameters differ from the config's. Each parameter is reported only once."""
+        """Warns if a request's sampling parameters differ from the run's. Each parameter is reported only once."""
         sampling = self._policy.sampling
         used = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k or 0}
         for name, value in (used | NEUTRAL_VALUES).items():
             if (asked := getattr(request, name)) is not None and max(asked, 0 if name == "top_k" else asked) != value:
-                message = f"The agent asks for {name}={asked:g}, but the config's value of {value:g} is used."
+                message = f"The agent asks for {name}={asked:g}, but the run samples with {name}={value:g}."
                 self._settings.report_once(name, message)
         for name in request.template_fields:
             self._settings.report_once(name, f"The agent asks for {name}, but only data.chat_template_kwargs is used.")
