@@ -53,8 +53,8 @@ def pytest_collection_modifyitems(config, items):
     """Groups and orders the tests for xdist's workers.
 
     The tests of a file share engines, and so a worker. A Slurm test has its own cluster, and is a group by itself
-    unless it names one. Slurm tests mostly wait, so they alternate with the slow files, which keep the cores busy.
-    The quick files come last, and even out the workers' ends.
+    unless it names one. Slurm tests and files alternate, so that the cores stay busy: the Slurm tests that mostly wait
+    come first, beside the files that compute most. The quick files come last, and even out the workers' ends.
     """
     if not config.pluginmanager.hasplugin("xdist"):
         return
@@ -66,7 +66,10 @@ def pytest_collection_modifyitems(config, items):
         else:
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
             file_groups[item.path].append(item)
-    ordered = (sorted(groups.values(), key=expected_cost, reverse=True) for groups in (slurm_groups, file_groups))
+    ordered = (
+        sorted(slurm_groups.values(), key=lambda group: "stub_trainer" not in group[0].fixturenames),
+        sorted(file_groups.values(), key=expected_cost, reverse=True),
+    )
     items[:] = [item for pair in zip_longest(*ordered, fillvalue=()) for group in pair for item in group]
 
 
