@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from runner.checks.data import data_context, read_data, without_torch
 from runner.checks.device_memory import device_memory_errors, device_needs, memory_warning
 from runner.checks.findings import Findings
 from runner.checks.rehearsal import Rehearsal
@@ -16,7 +17,6 @@ from runner.checks.resources import check_request, check_this_python
 from runner.checks.save_time import SaveEstimate, estimate_save, save_warnings
 from runner.checks.user_code import check_curriculum, check_functions, check_tools
 from runner.checks.validation_job import check_validation_job
-from runner.job.images import cache_folder
 from runner.job.plan import Plan, has_slurm
 from runner.job.sweep_errors import SweepErrors
 from runner.runs.dependencies import awaited_model, awaits_model, model_for_checks
@@ -29,7 +29,6 @@ from trainer.config.packages import package_needs
 from trainer.config.rules import unused_key_warnings
 from trainer.config.schema import AlgorithmConfig
 from trainer.data import DataReport
-from trainer.data.stream import PromptStream
 from trainer.data.tool_choice import ToolSpec
 from trainer.envs.tools.formats import FORMATS, version_errors
 from trainer.errors import BadInput, ErrorCollector
@@ -41,15 +40,13 @@ from trainer.models.support import model_errors
 from trainer.models.weight_checks import fit_warnings
 from trainer.rewards.pool.protocol import functions_by_key
 from trainer.rewards.rows import SourceRows
-from trainer.run.date import run_date
 from trainer.run.identity import ContentHashes, Identity, identify
 from trainer.sources.data_images import with_vision
 from trainer.sources.localize import is_hub_offline, localize
 from trainer.sources.references import list_sources, replace_sources
 from trainer.startup.algorithm_checks import check_algorithm_source
 from trainer.startup.aux_model_checks import aux_model_errors
-from trainer.startup.inputs import DataContext, data_key, load_data
-from trainer.startup.truths import graded_rows
+from trainer.startup.inputs import data_key
 from trainer.system.user_code import names_a_file
 
 T = TypeVar("T")
@@ -125,7 +122,7 @@ def check_plans(
     results = []
     # A model's remote code may import torch.
     runs_remote_code = any(plan.config.model.trust_remote_code for plan in plans)
-    with contextlib.nullcontext() if runs_remote_code else _without_torch():
+    with contextlib.nullcontext() if runs_remote_code else without_torch():
         for plan in plans:
             with errors.gather(plan.name):
                 results.append(checker.check_inputs(plan, fetch_weights=False))
@@ -259,10 +256,8 @@ class _Checker:
         errors.add(*device_memory_errors(plan, readable, self._for_training))
         with errors.gather():
             tools = self.tools(plan) or {}
-            context = replace(_data_context(plan, self._restart), for_training=self._for_training)
-            data = self._once(
-                ("data", data_key(readable, tools), context), lambda: _read_data(readable, tools, context)
-            )
+            context = replace(data_context(plan, self._restart), for_training=self._for_training)
+            data = self._once(("data", data_key(readable, tools), context), lambda: read_data(readable, tools, context))
             self._rows[plan.name] = data.graded
             if stream := data.stream if self._for_training else None:
                 self._check_with_imports(plan, (config.data, id(stream)), functools.partial(check_curriculum, stream))
@@ -296,7 +291,7 @@ class _Checker:
             self.software(plan),
             self.tools(plan) or {},
             covers_an_epoch,
-            _data_context(plan, self._restart).refuse_damage,
+            data_context(plan, self._restart).refuse_damage,
             self._once,
         )
         return rehearsal.run([rows for rows in self._rows[plan.name] if self._for_training or not rows.is_training])
@@ -359,19 +354,6 @@ class _Checker:
         return result
 
 
-@contextlib.contextmanager
-def _without_torch() -> Iterator[None]:
-    """Keeps transformers from importing torch. The import takes seconds, and a tokenizer doesn't need torch."""
-    is_hidden = not {"torch", "transformers"} & set(sys.modules)
-    if is_hidden:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        if is_hidden:
-            del sys.modules["torch"]
-
-
 def _algorithm_key(options: AlgorithmConfig) -> tuple[object, ...]:
     """Returns what the checks of a custom algorithm depend on."""
     return options.advantage, options.loss, options.filter, tuple(options.kwargs), options.kl.coefficient > 0
@@ -389,41 +371,3 @@ def _model_and_data_sources(config: Config) -> list[tuple[str, str]]:
 
 def _with_model(config: Config, path: str) -> Config:
     return replace_sources(config, lambda kind, key, reference: path if kind == "model" else reference)
-
-
-def _data_context(plan: Plan, restart: bool) -> DataContext:
-    """Returns the context for loading a plan's data.
-
-    Rows that look damaged are an error, except in a run that was started with Baton 0.1.0. That release accepted
-    damaged rows, and its runs must still resume. A run is from 0.1.0 if its `run.json` has no `date`.
-    """
-    folder = cache_folder(plan.job) / "tokens"
-    if restart:
-        return DataContext(cache_folder=folder)
-    # Reading `run.json` may fail: a new run has none yet, and `--restart` replaces one that is unreadable.
-    with contextlib.suppress(BadInput):
-        record = plan.run.read_record()
-        return DataContext(run_date(record), folder, refuse_damage="date" in record)
-    return DataContext(cache_folder=folder)
-
-
-@dataclass(frozen=True)
-class _Data:
-    """What the checks keep of a plan's data."""
-
-    train: DataReport
-    validation: dict[str, DataReport]
-    token_files: Sequence[Path]
-    call_format: str
-    graded: list[SourceRows]
-    stream: PromptStream | None
-    """The stream of training prompts on which the curriculum is tried, or None if the config has no curriculum."""
-
-
-def _read_data(config: Config, tools: dict[str, ToolSpec], context: DataContext) -> _Data:
-    inputs = load_data(config, tools, context)
-    validation = {name: dataset.report for name, dataset in inputs.validation.items()}
-    stream = inputs.train.stream(config.data, 0) if config.data.curriculum else None
-    return _Data(
-        inputs.train.report, validation, inputs.token_files, inputs.call_format, graded_rows(config, inputs), stream
-    )

@@ -41,8 +41,9 @@ config: tiny.yaml
 output: runs
 resources: {accelerator: cpu, cpus_per_device: 1, memory_per_device: 4G, time: 30}
 """
-SMALL_KV_CACHE = "rollout.vllm.kv_cache_memory_bytes=30000000"
+SMALL_KV_CACHE_BYTES = 30_000_000
 """On a CPU, vLLM takes seconds to zero the default cache. The main job and the samplers' contract tests keep that."""
+SMALL_KV_CACHE = f"rollout.vllm.kv_cache_memory_bytes={SMALL_KV_CACHE_BYTES}"
 WITH_VALIDATION = "validation={every_steps: 2, sets: {held: {data: TEST, samples_per_prompt: 2}}}"
 
 

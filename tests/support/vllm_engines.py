@@ -14,6 +14,7 @@ import torch
 from hardware import HOST, PLATFORMS, detect_platform
 from hardware.vllm_support import VLLM_SUPPORT
 from tests.support.containers import VLLM_CACHE
+from tests.support.task import SMALL_KV_CACHE_BYTES
 from trainer.backends.hf.lora import changing_weights
 from trainer.backends.vllm.sampler import VllmSampler
 from trainer.distributed.rpc import ThreadWorker, create, gather
@@ -69,7 +70,7 @@ def forking_engines(platform):
 @contextlib.asynccontextmanager
 async def vllm_replica(config, platform, is_frozen=False):
     """Yields a group of one colocated replica. Its buckets are so small that a layer's weights arrive in several."""
-    small_cache = mock.patch.dict(VLLM_SUPPORT[HOST.name].options, kv_cache_memory_bytes=30_000_000)
+    small_cache = mock.patch.dict(VLLM_SUPPORT[HOST.name].options, kv_cache_memory_bytes=SMALL_KV_CACHE_BYTES)
     with forking_engines(platform), small_cache:
         arguments = (config, platform, [0], frozenset(), is_frozen)
         sampler = await create(ThreadWorker("sampler 0"), "sampler", VllmSampler, *arguments)

@@ -18,6 +18,7 @@ from tests.support.engines import (
     start_engines,
     train_once,
 )
+from tests.support.task import SMALL_KV_CACHE_BYTES
 from tests.support.vision import GENERAL, PACKED, ROWS, Stock, prompts_of, samples_of, save_vlm, vision_config
 from tests.support.vllm_engines import forking_engines, sender, vllm_replica
 from trainer.backends.fsdp.export import export_model
@@ -145,7 +146,7 @@ def test_a_sampled_placeholder_is_an_ordinary_token(task, vlm):
     asyncio.run(run(vision_config(task, vlm)))
 
 
-VLLM = "{max_num_batched_tokens: 512, kv_cache_memory_bytes: 30000000, skip_mm_profiling: true}"
+VLLM = f"{{max_num_batched_tokens: 512, kv_cache_memory_bytes: {SMALL_KV_CACHE_BYTES}, skip_mm_profiling: true}}"
 ROLLOUT = f"rollout={{max_response_tokens: 90, max_concurrent_responses: 4, vllm: {VLLM}}}"
 
 

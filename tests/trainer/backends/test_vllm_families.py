@@ -9,6 +9,7 @@ import torch
 from hardware import HOST
 from tests.support.engines import stock_model
 from tests.support.families import FAMILIES, TOWERS, quantize_experts, save_family
+from tests.support.task import SMALL_KV_CACHE_BYTES
 from tests.support.vllm_engines import perturb, sample, sender, stock_log_probs, vllm_replica
 from trainer.backends.hf.frozen import ignore_placeholders
 from trainer.backends.hf.loading import has_towers
@@ -56,7 +57,7 @@ def save(folder, name):
 
 
 def configure(task, folder, *overrides):
-    options = "{max_num_batched_tokens: 128, kv_cache_memory_bytes: 30000000}"
+    options = f"{{max_num_batched_tokens: 128, kv_cache_memory_bytes: {SMALL_KV_CACHE_BYTES}}}"
     rollout = f"rollout={{max_response_tokens: 200, max_concurrent_responses: 4, vllm: {options}}}"
     return task.config(f"model.path={folder}", rollout, *overrides)
 

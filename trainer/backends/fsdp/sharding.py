@@ -32,12 +32,12 @@ ReadSlice = Callable[[tuple[slice, ...]], Tensor]
 
 
 def shard_model(
-    policy: LayeredModel, meshes: Meshes, device: torch.device, dtype: torch.dtype, has_unused_tower: bool
+    policy: LayeredModel, meshes: Meshes, device: torch.device, dtype: torch.dtype, trains_tower: bool
 ) -> None:
     """Shards the model layer by layer. Trainable parameters become fp32, and the others `dtype`.
 
-    `has_unused_tower` means that a trained vision tower may go unused, as it does in a micro-batch without images. The
-    tower's parameters then get zero gradients. Set it whenever the tower is trained.
+    `trains_tower` says whether a vision tower is trained. A micro-batch without images doesn't use the tower, so the
+    tower's parameters must then be given zero gradients.
     """
     is_general, layers = isinstance(policy, GeneralPolicy), policy.separable_layers()
     sources = _take_weights(policy.lm, layers, dtype) if isinstance(policy, PackedPolicy) else {}
@@ -53,7 +53,7 @@ def shard_model(
                 parameter.data = parameter.data.to(_stored_dtype(parameter, dtype), copy=True)
         fully_shard(module, mesh=meshes.dense, mp_policy=precision)
         # The tower is a part of the root module, so a rank without images runs the same collectives as the others.
-        if may_skip_parameters or (module is policy and has_unused_tower):
+        if may_skip_parameters or (module is policy and trains_tower):
             reduce_unused_parameters(module)
     for layer in layers if sources else ():
         layer._apply(lambda tensor: torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor)
