@@ -148,8 +148,8 @@ def require_plain(mounts: Sequence[Mount], runtime: str) -> None:
     """Raises `BadInput` if a mount has a path that needs quoting. Call this for a `runtime` that has no quoting."""
     if unsupported := [f"{mount.source!r}" for mount in mounts if not mount.is_plain]:
         raise BadInput(
-            f"container.runtime: {runtime} can't mount {' or '.join(unsupported)}; use paths of letters, digits and "
-            "`_.+=@-`, or list a parent folder with such a path in container.mounts"
+            f"container.runtime: {runtime} can't mount {' or '.join(unsupported)}; use only letters, digits and "
+            "`_.+=@-` in paths, or add to container.mounts a parent folder whose own path has only those characters"
         )
 
 

@@ -128,7 +128,7 @@ class Launch:
     python_path: list[str] = field(default_factory=list)
     """The folders to put on `PYTHONPATH`: the snapshot of Baton, and the job's installed requirements."""
     mask_variable: str | None = None
-    """The name of the visible-devices variable, such as CUDA_VISIBLE_DEVICES. Its value comes from the node."""
+    """The name of the environment variable that lists the visible devices. Its value comes from the node."""
     is_exclusive: bool = False
     """Whether the job asked for whole nodes."""
 

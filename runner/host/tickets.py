@@ -35,7 +35,7 @@ LIMIT_PHRASE = "SubmitJob"
 """A substring of the name of every Slurm limit on submitted jobs, such as QOSMaxSubmitJobPerUserLimit."""
 FIRST_JOB_OPTIONS = ("dependency", "hold", "begin")
 """The `sbatch` options that delay a job's start. A job that is queued from a compute node doesn't get them, because a
-job of the same submission has already started by then."""
+job of the same submission, or of the `--after` run's parent, has already started by then."""
 
 EntryPoint = Callable[[str, "dict[str, Any] | None"], None]
 """The type of `supervisor.supervise`. Callers pass that function in, because importing it here would be circular."""
@@ -90,8 +90,8 @@ class BatchJob:
     def unlaned_jobs(self) -> list[str]:
         """Returns the ids of the jobs and arrays that `submit` queued for `owner`, and that are still in Slurm's queue.
 
-        They are recognised by their names. With `max_parallel`, a job that is queued from a ticket has a lane's name
-        instead, `OWNER.lane-N` (see `Ticket.queue`).
+        They are recognised by their names. This leaves out the jobs that were queued from tickets, because under
+        `max_parallel` those are named `OWNER.lane-N` (see `Ticket.queue`).
         """
         names = {Path(self.owner).name, self.parameters["job_name"]}
         flags = ("--noheader", "--all", "--me", "--format=%F|%j|%o")

@@ -74,8 +74,8 @@ class Comparison:
     def _best_steps(self) -> dict[Run, int | None]:
         """Each run's best step by the first metric.
 
-        The best step is chosen among those at which the run has a value for each of its validation columns. If there is
-        no such step, it is chosen among all steps.
+        A step is a candidate only if the run has a value there for each validation metric in the report that it has
+        ever logged. If no step qualifies, all steps are candidates.
         """
         chosen = {}
         for run in self.runs:
@@ -141,7 +141,7 @@ class Comparison:
         """Yields a note for each evaluation set whose data or sampling settings differ between the runs."""
         for name in dict.fromkeys(metric.split("/")[1] for metric in self.metrics if metric.startswith("val-")):
             sides = [(run, run.evaluated[name]) for run in self.runs if name in run.evaluated]
-            # The seed and the dotted keys come from the run's config and not from the set, so they are not compared.
+            # Only the set's own settings are compared. The seed and keys such as `reward.function` belong to the run.
             own = [
                 (run, {key: value for key, value in side.items() if "." not in key and key != SEED})
                 for run, side in sides
@@ -250,9 +250,9 @@ def _comparison_step(runs: Sequence[Run], metric: str) -> int | None:
 def _is_shared(runs: Sequence[Run], metric: str, step: int | None) -> bool:
     """Returns whether a validation metric is available widely enough to rank the runs in place of the reward.
 
-    If `step` is given, one run with a value at that step is enough. Otherwise, every run in
-    `_contenders(runs, REWARD)` must have logged the metric, and every run in `_contenders(runs, metric)` must have a
-    value at the comparison step.
+    If `step` is given, one run with a value at that step is enough. Otherwise, every run that has a reward after step
+    0 must have logged the metric, and the runs that logged it must have a step in common. `_contenders` says which runs
+    are ignored.
     """
     if step is not None:
         return any(step in run.curve(metric) for run in runs)

@@ -26,7 +26,7 @@ def enqueue_run(task, *arguments, **options):
 
 def test_steps_past_the_schedules_end_are_announced(task, trained, caplog):
     clear_pending([enqueue_run(task)])
-    assert "schedule ends at step 1, as when the run began, so later steps have a learning rate of 0." in caplog.text
+    assert "schedule was fixed at step 1 when the run began, so later steps have a learning rate of 0." in caplog.text
 
 
 def test_accepted_changes_of_the_model_must_fit_the_checkpoint(task, trained, tmp_path, caplog):

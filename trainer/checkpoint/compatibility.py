@@ -31,7 +31,7 @@ def lr_schedule_warning(optim: OptimConfig, lr_decay_steps: int, steps: int) -> 
     if optim.schedule == "constant" or steps <= lr_decay_steps:
         return None
     return (
-        f"The {optim.schedule} schedule ends at step {lr_decay_steps}, as when the run began, so later steps have a "
-        f"learning rate of {optim.lr * optim.final_lr_fraction:g}. A branch (`submit JOB name=NAME --from RUN`) gets a "
-        "new schedule."
+        f"The end of the {optim.schedule} schedule was fixed at step {lr_decay_steps} when the run began, so later "
+        f"steps have a learning rate of {optim.lr * optim.final_lr_fraction:g}. A branch "
+        "(`submit JOB name=NAME --from RUN`) gets a new schedule."
     )

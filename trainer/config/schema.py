@@ -163,7 +163,8 @@ class RewardConfig(RewardFunction):
     """How many times a reward call is retried if it raises an exception. The wait starts at 1 second and doubles, up to
     60 seconds. If the last retry fails too, the run saves a checkpoint and the attempt ends."""
     timeout_seconds: PositiveFloat = 10.0
-    """The time limit for scoring one response. Time spent waiting for a free worker doesn't count."""
+    """The time limit for scoring one response. Time spent waiting for a free worker doesn't count. The `code` reward
+    and functions that call the judge get more time, since they have limits of their own."""
     memory_gb: PositiveFloat = 4.0
     """The memory limit of each reward worker."""
     timeout_score: float | None = None
@@ -329,11 +330,11 @@ class CheckpointConfig(Section):
 class HealthConfig(Section):
     stop: bool = True
     """Whether the run saves a checkpoint and fails when it can no longer learn. That is the case if the gradient is not
-    finite in several updates in a row, or if every response times out in several steps in a row. If false, the run only
-    logs a warning."""
+    finite in several updates in a row, if every response times out in several steps in a row, or if a sampler keeps
+    reporting log-probs that are not finite. If false, the run only logs a warning."""
     slow_seconds: PositiveFloat = 15.0
-    """The minimum duration for which an episode or a reward call is reported as slow. It must also take over ten times
-    as long as any recently finished episode."""
+    """An episode or a reward call is reported as slow once it has run for this many seconds, and also for over ten
+    times as long as any recently finished episode."""
 
 
 class LoggingConfig(Section):

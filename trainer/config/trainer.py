@@ -13,6 +13,7 @@ class TrainerConfig(Section):
     """How generation and training overlap. With `sync` they take turns, so training is on-policy. `one_step_off`
     samples the next batch while the learner trains on the current batch. `async` adds partial rollout: a response
     continues across weight updates, and no token is more than `max_staleness` steps old when it is trained on."""
+    # The manual calls this key `max_staleness`. `max_lag` is its older name, under which it is stored.
     max_lag: PositiveInt = 2
     """For `mode: async`, the maximum number of steps between sampling a token and training on it."""
     steps: PositiveInt | None = None

@@ -105,7 +105,8 @@ class ChatRequest(BaseModel):
     def template_fields(self) -> list[str]:
         """The names of the chat template options that this request sets, such as `reasoning_effort`.
 
-        They are ignored, because the template's options come only from the config.
+        The template's options come only from the config. So an agent's endpoint ignores these, and the judge refuses
+        them.
         """
         return [name for name in ("reasoning_effort", "chat_template_kwargs") if getattr(self, name)]
 

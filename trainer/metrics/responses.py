@@ -63,7 +63,8 @@ def _transcript(inputs: Inputs, trajectory: Trajectory) -> list[dict[str, Any]]:
 def _calls_transcript(inputs: Inputs, calls: Sequence[ModelCall]) -> list[dict[str, Any]]:
     """Returns the transcript of an agent's calls to the model, leaving out the calls that are not trained on.
 
-    A call has two entries: the text that the agent added to the context, and the model's answer.
+    A call has two entries: the text that the agent added to the context, and the model's answer. The first call has
+    only the answer.
 
     Each entry also says which `call` and `branch` it belongs to, and which call it continues (`after`). Calls and
     branches are numbered from 1.

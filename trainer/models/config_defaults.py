@@ -24,7 +24,8 @@ def resolved_text_config(hf_config: dict[str, Any]) -> dict[str, Any]:
         # In some families, the number of layers in `to_dict` is not the one that the model uses.
         if "num_hidden_layers" in settings:
             settings["num_hidden_layers"] = text.num_hidden_layers
-    except Exception:  # noqa: BLE001 (the job's transformers may be another version, and reports a bad config itself)
+    except Exception:  # noqa: BLE001
+        # The nodes may have a transformers that accepts this config. If the config is bad, loading the model says so.
         return {}
     finally:
         transformers.logging.set_verbosity(verbosity)

@@ -15,7 +15,7 @@ LONG_PROMPT_SHARE = 1 / 8
 
 @dataclass(eq=False)
 class Affinity:
-    """An episode's preferred replica: the one that ran its last request, or at first the one that its group uses."""
+    """An episode's preferred replica: the one that ran its last request. With a long prompt, a group shares one."""
 
     group_id: int
     replica: int | None = None

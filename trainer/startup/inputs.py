@@ -84,7 +84,7 @@ class Inputs:
         return self._decoder.for_logs(self._without_end(token_ids))
 
     def answer_text(self, token_ids: Ints) -> str:
-        """Decodes a response into the text that a reward function gets.
+        """Decodes a response into the text that the reward model gets.
 
         If the model writes its thinking in a separate channel, as gpt-oss does, the thinking is left out.
         """

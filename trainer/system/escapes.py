@@ -53,8 +53,7 @@ def lost_backslash_errors(rows: Iterable[tuple[str, Any]], where: str) -> list[s
             damaged.append((location, command))
         else:
             intact += any("\\" in text for text in texts)
-    # Damage is an error if it affects over 1% of all rows, and there is more than one damaged row for every five rows
-    # with intact backslashes.
+    # The damaged rows are an error only if they exceed both 1% of all rows and 20% of the rows with intact backslashes.
     if 5 * len(damaged) > intact and 100 * len(damaged) > count:
         return [
             f"{location}: {command} has lost its backslash, which was read as the escape {command[:2]}; "

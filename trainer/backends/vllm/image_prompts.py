@@ -26,7 +26,8 @@ def image_arguments(processor: ImageProcessor) -> dict[str, Any]:
 class ImagePrompts:
     """Lets vLLM preprocess a request's images, while Baton decides where in the prompt each image goes.
 
-    Left to itself, vLLM would put each image at the next placeholder token, even if the policy had sampled that token.
+    vLLM would match the images to the prompt's placeholder tokens in order. But the policy can sample a placeholder
+    token too, and vLLM would mistake that token for an image's place.
     """
 
     def __init__(self, processor: ImageProcessor, renderer: Any) -> None:
