@@ -13,6 +13,7 @@ from tests.support import sglang
 from tests.support.cluster import private_cluster, set_up_login
 from tests.support.containers import HOST_PYTHON, IMAGE
 from tests.support.devices import ACCELERATORS, using
+from tests.support.dtensor_caches import share_between_threads
 from tests.support.models import save_tiny_model
 from tests.support.process_groups import destroying_new_groups
 from tests.support.task import ROOT, Task
@@ -127,6 +128,9 @@ def tiny_model(tmp_path_factory):
     import torch
 
     torch.set_num_threads(1)
+    # Tests on a device replace the default process group, and a shared cache would keep meshes of the old one.
+    if not detect_platform().is_accelerator:
+        share_between_threads()
     # Without a GPU, torch 2.10 keeps a pointer into the first thread that does this, and learners' threads end.
     with torch._subclasses.FakeTensorMode():
         pass

@@ -18,6 +18,8 @@ from agents import Agent, OpenAIChatCompletionsModel, RunContextWrapper, Runner,
 from openai import AsyncOpenAI
 
 set_tracing_disabled(True)
+# The client imports most of its code at first use. Here that happens once, instead of in every episode's process.
+AsyncOpenAI(api_key="unused").chat.completions
 
 
 @function_tool

@@ -30,9 +30,6 @@ needs_packages = pytest.mark.skipif(
 def use_packages(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(PACKAGES)))))
     monkeypatch.setattr(sys, "path", [*sys.path, str(PACKAGES)])
-    # Each episode's HTTP client would parse a file of certificates, which it never needs. A folder is read on demand.
-    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
-    monkeypatch.setenv("SSL_CERT_DIR", str(PACKAGES))
 
 
 class ScriptedSamplers:

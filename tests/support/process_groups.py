@@ -20,16 +20,6 @@ def destroy_extra_groups(keep=()):
             sys.modules["torch.distributed"].destroy_process_group(group)
 
 
-def destroy_groups_and_meshes():
-    """Also empties DTensor's caches, which would answer a new mesh with an equal one whose groups are gone."""
-    from torch.distributed.tensor import _redistribute, debug
-
-    destroy_extra_groups()
-    debug._clear_sharding_prop_cache()
-    _redistribute.clear_redistribute_planner_cache()
-    _redistribute._gen_transform_infos.cache_clear()
-
-
 @contextlib.contextmanager
 def destroying_new_groups():
     before = extra_groups()

@@ -5,8 +5,8 @@ import os
 from unittest import mock
 
 from hardware import HOST
+from tests.support.dtensor_caches import prepare_rank
 from tests.support.engines import start_engines
-from tests.support.process_groups import destroy_groups_and_meshes
 from tests.support.ray_token import forget_ray_token
 from trainer.distributed.rendezvous import open_rendezvous
 from trainer.distributed.rpc import create, gather
@@ -31,7 +31,7 @@ def shared_ranks():
             if ranks not in worlds:
                 workers = [ray_workers.RayWorker(f"learner rank {rank}", nodes[0]) for rank in range(ranks)]
                 worlds[ranks] = workers, stack.enter_context(open_rendezvous(None))
-            await gather(create(worker, "cleanup", destroy_groups_and_meshes) for worker in worlds[ranks][0])
+            await gather(create(worker, "cleanup", prepare_rank) for worker in worlds[ranks][0])
             return await start_engines(config, *worlds[ranks])
 
         yield start_on
