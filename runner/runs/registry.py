@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from runner.host.launch import root_folder
+from runner.host.tickets import job_ids_of
+from runner.runs.current_job import read_submission
 from runner.runs.sweep_folder import SweepFolder
 from trainer.errors import BadInput, suggest
 from trainer.run.folder import RunFolder
@@ -47,7 +49,7 @@ def known_runs(output: Path) -> list[RunFolder]:
 
 
 def find_runs(reference: str, output: Path) -> list[RunFolder]:
-    """Returns the runs that a path or name refers to: one run, all points of a sweep, or all runs in a folder."""
+    """Returns the runs that a path, name or job id refers to: one run, a sweep's points, or all runs in a folder."""
     given = Path(os.path.abspath(Path(reference).expanduser()))  # noqa: PTH100
     if runs := _runs_at(given) or _runs_at(output / reference):
         return runs
@@ -62,7 +64,7 @@ def find_runs(reference: str, output: Path) -> list[RunFolder]:
     if len(matches) > 1:
         raise BadInput(f"several runs are named {reference}; use a full path: {_format_names(list(map(str, matches)))}")
     if not matches and re.fullmatch(r"\d+(_\d+)?", reference):
-        raise BadInput(f"{reference} looks like a Slurm job id; give the run's name, which `baton status` shows")
+        return _runs_of_job(reference, runs)
     if not matches:
         names = sorted({folder.name for folder in folders if folder.parent.name != AUX_JOBS_FOLDER})
         hint = suggest(reference, [*names, *map(run_name, runs)]) if runs else "there are no runs"
@@ -81,6 +83,26 @@ def find_run(reference: str, output: Path) -> RunFolder:
             f"{reference} holds {len(runs):,} runs; name one of them: {_format_names(list(map(run_name, runs)))}"
         )
     return runs[0]
+
+
+def _runs_of_job(job_id: str, runs: Iterable[RunFolder]) -> list[RunFolder]:
+    """Returns the runs whose latest submission has this Slurm job, or a task of this job array.
+
+    Earlier submissions don't count. Otherwise, cancelling an old job id would stop the job that replaced it.
+    """
+    found, submitters = [], set()
+    for run in runs:
+        if not (submission := read_submission(run)) or submission.is_local:
+            continue
+        if any(job_id in (each, each.partition("_")[0]) for each in job_ids_of(run, submission)):
+            found.append(run)
+            submitters.add((submission.cluster, root_folder(run)))
+    if not found:
+        raise BadInput(f"no run's latest submission has the Slurm job {job_id}; give a name that `baton status` shows")
+    # Two clusters that share a file system may use the same id, and so may one cluster after its ids wrap around.
+    if len(submitters) > 1:
+        raise BadInput(f"several runs have had job {job_id}; name one: {_format_names(list(map(run_name, found)))}")
+    return found
 
 
 def _runs_at(folder: Path) -> list[RunFolder]:

@@ -65,6 +65,8 @@ def test_four_points_run_two_at_a_time_through_a_preemption_and_a_failure_and_on
         *((f"{array}_{task_id}", "running", "") for task_id in (0, 1)),
         *((f"{array}_{task_id}", "pending", "JobArrayTaskLimit (max_parallel)") for task_id in (2, 3)),
     ]
+    by_job_id = json.loads(succeeded(cluster.runner("status", array, "--json")))
+    assert [status["job_id"] for status in by_job_id] == [f"{array}_{task_id}" for task_id in range(4)]
 
     # With `b` gone and the others held, `a` has its node to itself.
     cluster.shell("scontrol", "hold", f"{array}_[2-3]")
