@@ -330,8 +330,8 @@ class CheckpointConfig(Section):
 class HealthConfig(Section):
     stop: bool = True
     """Whether the run saves a checkpoint and fails when it can no longer learn. That is the case if the gradient is not
-    finite in several updates in a row, if every response times out in several steps in a row, or if a sampler keeps
-    reporting log-probs that are not finite. If false, the run only logs a warning."""
+    finite in several updates in a row, or if every response times out in several steps in a row. If false, the run only
+    logs a warning in these two cases."""
     slow_seconds: PositiveFloat = 15.0
     """An episode or a reward call is reported as slow once it has run for this many seconds, and also for over ten
     times as long as any recently finished episode."""
