@@ -5,7 +5,6 @@ first step, but a test is little more than a first step. With cold caches, it is
 """
 
 import functools
-from unittest import mock
 
 from tests.support.process_groups import destroy_extra_groups, extra_groups
 
@@ -20,10 +19,12 @@ def share_between_threads():
     propagator = DTensor._op_dispatcher.sharding_propagator
     propagate = propagator.propagate_op_sharding_non_cached
     cached = functools.cache(propagate)
-    # While torch.compile traces, shapes may be symbolic, and those can't be hashed.
-    propagator.propagate_op_sharding_non_cached = lambda schema: (
-        propagate if torch.compiler.is_compiling() else cached
-    )(schema)
+
+    def propagate_once(schema):
+        # While torch.compile traces, shapes may be symbolic, and those can't be hashed.
+        return propagate(schema) if torch.compiler.is_compiling() else cached(schema)
+
+    propagator.propagate_op_sharding_non_cached = propagate_once
 
 
 @functools.cache
@@ -40,7 +41,7 @@ def reuse_meshes():
         _mesh_groups.extend(group for group in extra_groups() if group not in before)
         return mesh
 
-    mock.patch.object(rank_context, "init_device_mesh", create_once).start()
+    rank_context.init_device_mesh = create_once
 
 
 def prepare_rank():
