@@ -56,7 +56,7 @@ class Validator:
                 self._requests.append((name, request))
 
     def only(self, names: Collection[str]) -> "Validator":
-        """Returns a validator for some of the sets. Each response keeps the seed that it has with all the sets."""
+        """Returns a validator for some of the sets. Leaving out a set doesn't change the other sets' seeds."""
         part = copy.copy(self)
         part._requests = [(name, request) for name, request in self._requests if name in names]
         part._loss_sets = {name: data for name, data in self._loss_sets.items() if name in names}

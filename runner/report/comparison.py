@@ -74,8 +74,8 @@ class Comparison:
     def _best_steps(self) -> dict[Run, int | None]:
         """Each run's best step by the first metric.
 
-        A step is a candidate only if the run has a value there for each validation metric in the report that it has
-        ever logged. If no step qualifies, all steps are candidates.
+        A step is a candidate only if the run logged all of the report's validation metrics there. Metrics that the run
+        never logged after step 0 are ignored. If no step qualifies, all steps are candidates.
         """
         chosen = {}
         for run in self.runs:

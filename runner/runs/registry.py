@@ -90,17 +90,18 @@ def _runs_of_job(job_id: str, runs: Iterable[RunFolder]) -> list[RunFolder]:
 
     Earlier submissions don't count. Otherwise, cancelling an old job id would stop the job that replaced it.
     """
-    found, submitters = [], set()
+    found, origins = [], set()
     for run in runs:
         if not (submission := read_submission(run)) or submission.is_local:
             continue
         if any(job_id in (each, each.partition("_")[0]) for each in job_ids_of(run, submission)):
             found.append(run)
-            submitters.add((submission.cluster, root_folder(run)))
+            origins.add((submission.cluster, root_folder(run)))
     if not found:
         raise BadInput(f"no run's latest submission has the Slurm job {job_id}; give a name that `baton status` shows")
-    # Two clusters that share a file system may use the same id, and so may one cluster after its ids wrap around.
-    if len(submitters) > 1:
+    # The tasks of one array all have the same cluster and sweep. Unrelated runs can share an id if two clusters use
+    # one file system, or after a cluster's ids wrap around.
+    if len(origins) > 1:
         raise BadInput(f"several runs have had job {job_id}; name one: {_format_names(list(map(run_name, found)))}")
     return found
 

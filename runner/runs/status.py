@@ -211,8 +211,8 @@ def _state(run: RunFolder, submission: Submission, last: Attempt | None, entry: 
 def _state_given_parent(state: str, reason: str, parent: RunFolder) -> tuple[str, str]:
     """Returns the state and reason of an `--after` run that has not started yet.
 
-    While the parent has not finished, this run's reason names the parent. If this run's job has left the queue by then,
-    this run counts as failed.
+    Until the parent finishes, this run is pending and its reason names the parent. If this run's job leaves the queue
+    before then, this run counts as failed.
     """
     if state in (RUNNING, FAILED) or has_finished(parent):
         return state, reason

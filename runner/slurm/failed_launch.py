@@ -7,8 +7,8 @@ A "try" is one execution of the batch script. The script tells these cases apart
     SIGTERM came while Python was starting   143                          requeued
     a supervisor was killed                  128 plus the signal          requeued
     Slurm could not launch a node's task     Slurm's error, mostly >127   requeued, excluding that node
-    Python didn't start, but had before      below 128                    requeued, excluding the head node
-    Python has not started in any try        below 128                    not requeued: a setting is probably wrong
+    Python failed to start after a requeue   below 128                    requeued, excluding the head node
+    Python has never started in this job     below 128                    not requeued: a setting is probably wrong
 """
 
 import shlex

@@ -123,7 +123,7 @@ class ModelFiles:
             if not file.is_file():
                 yield f"model.path: the weight file {file} is missing{self._adapter_hint()}"
             elif not os.access(file, os.R_OK):
-                yield f"model.path: you lack permission to read the weight file {file}; ask its owner to chmod a+r it"
+                yield f"model.path: you lack permission to read the weight file {file}; its owner can run chmod a+r"
             elif file.suffix == ".bin" and read_header(file) is None:
                 yield (
                     f"model.path: the weight file {file} is cut short or damaged, or is in an unusual format of "

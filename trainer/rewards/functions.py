@@ -19,7 +19,7 @@ ROW_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 GROUP_KEYWORDS = ("solution_strs", "data_sources", "ground_truths", "extra_infos")
 """The list arguments of a function that scores a whole group, as under verl's batch reward manager.
 
-Baton recognizes such a function by its `solution_strs` parameter, unless `kwargs` or a default already fills it.
+A function scores a group if it has a parameter named `solution_strs` that neither `kwargs` nor a default sets.
 """
 NAMED_KEYWORDS = ("prompt", "messages", "images", "judge")
 """A function gets each of these arguments only if its signature names it. They are never passed to `**kwargs`."""

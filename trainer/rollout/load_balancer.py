@@ -15,7 +15,10 @@ LONG_PROMPT_SHARE = 1 / 8
 
 @dataclass(eq=False)
 class Affinity:
-    """An episode's preferred replica: the one that ran its last request. With a long prompt, a group shares one."""
+    """An episode's preferred replica: the one that ran its last request.
+
+    If the prompt is long, the episode's first request prefers the replica that the rest of its group uses.
+    """
 
     group_id: int
     replica: int | None = None
